@@ -1,0 +1,221 @@
+"""Compile the CPU and CUDA libraries with ninja into ``torch_pointattn/lib``.
+
+``setup.py`` calls this; run it directly to rebuild a checkout.
+
+Environment:
+    CXX: the C++20 compiler.
+    CUDA_HOME: the toolkit, if ``nvcc`` is neither on the PATH nor under ``/usr/local/cuda``.
+    TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``.
+    TORCH_POINTATTN_CUDA: 0 leaves CUDA out, and 1 makes a missing ``nvcc`` an error.
+    MAX_JOBS: how many compilers run at once.
+"""
+
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+SOURCES = ROOT / "csrc"
+OBJECTS = ROOT / "build" / "objects"
+LIBRARIES = ROOT / "torch_pointattn" / "lib"
+
+OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
+OLDEST_GPU = 75
+DEFAULT_GPUS = (75, 80, 90, 100, 120)
+
+# Ascending. Where objects share an inline function the linker keeps the first copy, so this
+# order keeps wide instructions out of the code that every CPU runs.
+CPU_TARGETS = {
+    "portable": "",
+    "avx2": "-mavx2 -mfma -mf16c",
+    "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl",
+}
+
+RULES = """\
+rule cxx
+  command = $cxx $common -fPIC -fvisibility=hidden -ffp-contract=fast -Wall -Wno-psabi $flags \
+-MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = $out
+rule nvcc
+  command = $nvcc $common -Xcompiler=-fPIC,-fvisibility=hidden --expt-relaxed-constexpr $flags \
+-MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = $out
+rule link
+  command = $linker -shared $in $link -o $out
+  description = $out
+"""
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _find_torch() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SystemExit("torch_pointattn: PyTorch is not installed; run: pip install torch")
+    folder = Path(spec.origin).parent
+    if not (folder / "include/torch/csrc/stable/device.h").exists():
+        raise SystemExit("torch_pointattn: PyTorch 2.10 or later is needed; upgrade torch")
+    return folder
+
+
+def _find_compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(command[0]) is None:
+        raise SystemExit(f"torch_pointattn: {command[0]} was not found; install g++ or set CXX")
+    return command
+
+
+def _find_ninja() -> str:
+    if importlib.util.find_spec("ninja") is not None:
+        bundled = shutil.which("ninja", path=importlib.import_module("ninja").BIN_DIR)
+        if bundled:
+            return bundled
+    if found := shutil.which("ninja"):
+        return found
+    raise SystemExit("torch_pointattn: ninja was not found; run: pip install ninja")
+
+
+def _find_nvcc() -> str | None:
+    wanted = os.environ.get("TORCH_POINTATTN_CUDA")
+    if wanted == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    places = ([f"{home}/bin/nvcc"] if home else []) + ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    nvcc = next(filter(None, map(shutil.which, places)), None)
+    if nvcc is None and wanted == "1":
+        raise SystemExit("torch_pointattn: nvcc was not found; put it on the PATH or set CUDA_HOME")
+    return nvcc
+
+
+def _visible_gpus() -> set[int]:
+    try:
+        listing = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    except (OSError, subprocess.CalledProcessError):
+        return set()
+    return {int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)", listing, re.M)}
+
+
+def cuda_architectures(nvcc: str) -> list[str]:
+    """Return nvcc's names for the code to build: ``sm_90`` is machine code, ``compute_90`` PTX."""
+    known = {int(n) for n in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
+    known = {gpu for gpu in known if gpu >= OLDEST_GPU}
+    names = []
+    for entry in os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
+        if match is None:
+            raise SystemExit(
+                f"torch_pointattn: TORCH_CUDA_ARCH_LIST takes entries like 9.0+PTX, got {entry}"
+            )
+        gpu = int(match[1] + match[2])
+        if gpu not in known:  # Containers often set a long list that is meant for other packages.
+            print(f"torch_pointattn: skipping {entry}, which is below 7.5 or unknown to this nvcc")
+            continue
+        names += [f"sm_{gpu}{match[3]}"] + ([f"compute_{gpu}{match[3]}"] if match[4] else [])
+    if names:
+        return names
+    if visible := sorted(_visible_gpus() & known):
+        return [f"sm_{gpu}" for gpu in visible]
+    default = [gpu for gpu in DEFAULT_GPUS if gpu in known]
+    return [f"sm_{gpu}" for gpu in default] + [f"compute_{default[-1]}"]
+
+
+def _escape(path: Path) -> str:
+    return re.sub(r"([$ :])", r"$\1", os.path.relpath(path, OBJECTS))
+
+
+def _shell(*words: object) -> str:
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+class _Library:
+    """The ninja statements for one shared library."""
+
+    def __init__(self, name: str) -> None:
+        self.file = f"libtorch_pointattn_{name}.so"
+        self.statements: list[str] = []
+        self._objects: list[str] = []
+
+    def compile(self, rule: str, sources: Iterable[Path], variant: str, flags: str) -> None:
+        for source in sorted(sources):
+            output = f"{variant}/{source.relative_to(SOURCES)}.o"
+            self._objects.append(output)
+            self.statements += [f"build {output}: {rule} {_escape(source)}", f"  flags = {flags}"]
+
+    def link(self, linker: str) -> None:
+        self.statements += [
+            f"build {self.file}: link {' '.join(self._objects)}",
+            f"  linker = {linker}",
+        ]
+
+
+def _shared_sources() -> list[Path]:
+    return [*SOURCES.glob("common/*.cpp"), *SOURCES.glob("*/ops.cpp")]
+
+
+def _cpu_library() -> _Library:
+    library = _Library("cpu")
+    own = [*SOURCES.glob("common/cpu/*.cpp"), *SOURCES.glob("*/schemas.cpp")]
+    library.compile("cxx", _shared_sources() + own, "cpu", "")
+    for target in CPU_TARGETS if platform.machine() == "x86_64" else ["portable"]:
+        flags = f"-DPOINTATTN_TARGET={target} {CPU_TARGETS[target]}"
+        library.compile("cxx", SOURCES.glob("*/cpu.cpp"), target, flags)
+    library.link("$cxx")
+    return library
+
+
+def _cuda_library(nvcc: str, names: list[str]) -> _Library:
+    library = _Library("cuda")
+    library.compile("cxx", _shared_sources(), "cuda", "-DPOINTATTN_CUDA")
+    codes = [f"-gencode=arch={name.replace('sm', 'compute')},code={name}" for name in names]
+    flags = _shell("-DPOINTATTN_CUDA", "-Xfatbin=-compress-all", *codes)
+    library.compile("nvcc", SOURCES.rglob("*.cu"), "cuda", flags)
+    library.link(f"$nvcc {codes[0]}")
+    return library
+
+
+def build() -> Path:
+    """Bring the libraries up to date, and return their folder."""
+    torch, nvcc = _find_torch(), _find_nvcc()
+    if nvcc is None:
+        print("torch_pointattn: building for the CPU alone")
+    gpus = cuda_architectures(nvcc) if nvcc else []
+    libraries = [_cpu_library()] + ([_cuda_library(nvcc, gpus)] if nvcc else [])
+    common = ["-std=c++20", "-O3", f"-DTORCH_TARGET_VERSION={OLDEST_TORCH}", f"-I{SOURCES}"]
+    exports = ["-Xlinker", f"--version-script={SOURCES / 'exports.map'}"]
+    lines = [
+        f"cxx = {_shell(*_find_compiler())}",
+        f"nvcc = {_shell(nvcc or 'nvcc')}",
+        f"common = {_shell(*common, '-isystem', torch / 'include')}",
+        f"link = {_shell(*exports, f'-L{torch}/lib', '-ltorch_cpu', '-ldl')}",
+        RULES,
+        *(statement for library in libraries for statement in library.statements),
+    ]
+    OBJECTS.mkdir(parents=True, exist_ok=True)
+    (OBJECTS / "build.ninja").write_text("\n".join(lines) + "\n")
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if subprocess.run([_find_ninja(), "-C", str(OBJECTS), "-j", jobs], check=False).returncode:
+        raise SystemExit("torch_pointattn: the build failed; see the compiler's messages above")
+
+    # Removed rather than overwritten: a running process may have the old files mapped.
+    shutil.rmtree(LIBRARIES, ignore_errors=True)
+    LIBRARIES.mkdir(parents=True)
+    for library in libraries:
+        shutil.copy(OBJECTS / library.file, LIBRARIES)
+    (LIBRARIES / "gpus.txt").write_text(" ".join(gpus))
+    return LIBRARIES
+
+
+if __name__ == "__main__":
+    build()

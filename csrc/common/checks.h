@@ -1,0 +1,83 @@
+// Argument checks, with the same words on every device.
+#pragma once
+
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "common/tensor.h"
+
+namespace pointattn {
+
+// Kernels hold point indices in 32 bits, and all offsets in 64.
+constexpr int64_t kMaxCount = INT32_MAX;
+
+// An expected size: a number, or a letter that stands for any.
+struct Dim {
+  int64_t size = 0;
+  const char* letter = nullptr;
+
+  Dim(int64_t size) : size(size) {}
+  Dim(const char* letter) : letter(letter) {}
+};
+using Shape = std::vector<Dim>;
+
+std::string describe(const Shape& shape);
+std::string describe(Sizes sizes);
+std::string describe(ScalarType dtype);
+
+// The checks of one call. The lead argument sets the device, and the dtype of the features.
+// Index values are checked here on the CPU. On CUDA the kernels assert on them, and they are
+// checked here as well under TORCH_POINTATTN_CHECK=1.
+class Checks {
+ public:
+  Checks(const char* op, const char* lead_name, const Tensor& lead)
+      : op_(op), lead_name_(lead_name), lead_(lead) {}
+
+  template <typename... Words>
+  [[noreturn]] void fail(const Words&... words) const {
+    std::ostringstream message;
+    ((message << op_ << ": ") << ... << words);
+    throw std::runtime_error(message.str());
+  }
+
+  // A count in [0, kMaxCount].
+  void count(const char* name, int64_t value) const;
+
+  // On the lead's device, and of this shape, whose numbers come from the arguments `source`.
+  void shape(const char* name, const Tensor& tensor, const Shape& expected,
+             const char* source = nullptr) const;
+
+  // shape(), and of the lead's floating dtype. Returns it with contiguous rows.
+  Tensor features(const char* name, const Tensor& tensor, const Shape& expected,
+                  const char* source = nullptr) const;
+
+  // As features(), but float32 is accepted beside half types. Returns it contiguous.
+  Tensor table(const char* name, const Tensor& tensor, const Shape& expected,
+               const char* source = nullptr) const;
+
+  // A vector of int32 or int64 in [lowest, limit), where lowest is 0 or -1.
+  Index index(const char* name, const Tensor& tensor, Dim length, const char* source,
+              int64_t lowest, int64_t limit) const;
+
+  // Table rows: (E, A) of uint8, int32 or int64 in [0, limit).
+  Index rel(const Tensor& tensor, Dim edges, Dim axes, const char* source, int64_t limit) const;
+
+  // Boundaries that rise from 0 to `total`.
+  Index ptr(const char* name, const Tensor& tensor, int64_t total) const;
+
+  // A vector that never decreases, in [0, limit). `meaning` states its convention.
+  Index ascending(const char* name, const Tensor& tensor, int64_t limit,
+                  const std::string& meaning) const;
+
+ private:
+  void floating(const char* name, const Tensor& tensor) const;
+  void range(const char* name, const Index& index) const;
+
+  const char* op_;
+  const char* lead_name_;
+  const Tensor& lead_;
+};
+
+}  // namespace pointattn

@@ -1,0 +1,13 @@
+#include <exception>
+
+#include "common/runtime.h"
+
+// The name of the instruction set in use, or null if TORCH_POINTATTN_CPU names none.
+extern "C" __attribute__((visibility("default"))) const char* torch_pointattn_cpu_target() {
+  const char* const names[] = {"portable", "avx2", "avx512"};
+  try {
+    return names[static_cast<int>(pointattn::cpu_target())];
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}

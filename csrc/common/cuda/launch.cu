@@ -1,0 +1,47 @@
+#include <stdexcept>
+#include <string>
+
+#include "common/cuda/launch.cuh"
+
+namespace pointattn {
+namespace {
+
+// Found at run time, because the PyTorch that we were built against may have no CUDA.
+cudaStream_t current_stream(int device) {
+  static const auto get_stream = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      find_torch_symbol("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  if (!get_stream || get_stream(device, &stream) != TORCH_SUCCESS) {
+    throw std::runtime_error("torch_pointattn: libtorch_cuda.so did not give the current stream");
+  }
+  return static_cast<cudaStream_t>(stream);
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  std::string message = std::string("torch_pointattn: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += "; reinstall with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
+  } else if (status == cudaErrorInsufficientDriver) {
+    message += "; update the driver, or reinstall with CUDA_HOME set to an older toolkit";
+  }
+  throw std::runtime_error(message);
+}
+
+Launcher::Launcher(const Tensor& tensor)
+    : device_(tensor.get_device_index()), guard_(device_), stream_(current_stream(device_)) {}
+
+int Launcher::attribute(cudaDeviceAttr name) const {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, name, device_));
+  return value;
+}
+
+void Launcher::zero(const Tensor& tensor) const {
+  const size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes > 0) check_cuda(cudaMemsetAsync(tensor.mutable_data_ptr(), 0, bytes, stream_));
+}
+
+}  // namespace pointattn

@@ -1,0 +1,86 @@
+// Launching on PyTorch's current stream, and choosing vector widths.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include <bit>
+
+#include "common/runtime.h"
+#include "common/tensor.h"
+
+namespace pointattn {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+void check_cuda(cudaError_t status);
+
+// Makes a tensor's device current for its lifetime, and launches on that device's current stream.
+class Launcher {
+ public:
+  explicit Launcher(const Tensor& tensor);
+
+  cudaStream_t stream() const { return stream_; }
+  int attribute(cudaDeviceAttr name) const;
+  void zero(const Tensor& tensor) const;
+
+  // Does nothing for zero blocks.
+  template <typename... Parameters, typename... Arguments>
+  void operator()(void (*kernel)(Parameters...), int64_t blocks, dim3 threads, size_t shared_bytes,
+                  const Arguments&... arguments) const {
+    if (blocks == 0) return;
+    if (blocks > INT32_MAX) check_cuda(cudaErrorInvalidConfiguration);
+    if (shared_bytes > 48 << 10) {
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
+    }
+    kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream_>>>(arguments...);
+    check_cuda(cudaGetLastError());
+  }
+
+ private:
+  int device_;
+  torch::stable::accelerator::DeviceGuard guard_;
+  cudaStream_t stream_;
+};
+
+// The lanes, a power of two up to a warp, that cover `items` best.
+inline int lanes_for(int64_t items) {
+  return static_cast<int>(std::bit_ceil<uint32_t>(std::clamp<int64_t>(items, 1, kWarp)));
+}
+
+// Elements of T in the widest load, and in one that widens to 16 bytes of Acc<T>.
+template <typename T>
+constexpr int kLoadWidth = 16 / sizeof(T);
+template <typename T>
+constexpr int kSumWidth = 16 / sizeof(Acc<T>);
+
+// Calls f<V>() if rows of `size` elements can be read V at a time in all of `inputs`, else f<1>().
+template <int V, typename F, typename... T>
+void dispatch_width(F f, int64_t size, Rows<T>... inputs) {
+  const auto aligned = []<typename U>(Rows<U> rows) {
+    return rows.stride % V == 0 && reinterpret_cast<uintptr_t>(rows.data) % (V * sizeof(U)) == 0;
+  };
+  if (size % V == 0 && (aligned(inputs) && ...)) {
+    f.template operator()<V>();
+  } else {
+    f.template operator()<1>();
+  }
+}
+
+__device__ __forceinline__ int64_t global_thread() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+// A device-side assertion that NDEBUG does not remove. Other threads run on for a moment, so a
+// kernel must also keep a bad value from reaching them.
+__device__ __forceinline__ void assert_valid_index(bool valid) {
+  if (!valid) {
+    __assert_fail("valid index or ptr; TORCH_POINTATTN_CHECK=1 names the argument and its value",
+                  __FILE__, __LINE__, "torch_pointattn");
+  }
+}
+
+}  // namespace pointattn

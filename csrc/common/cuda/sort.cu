@@ -1,0 +1,42 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "common/cuda/sort.cuh"
+
+namespace pointattn {
+namespace {
+
+__global__ void number_values_kernel(IndexView index, int64_t base, int count, uint32_t* values,
+                                     int* order) {
+  const int64_t i = global_thread();
+  if (i >= count) return;
+  const int64_t value = index[base + i];
+  assert_valid_index(index.allows(value));
+  values[i] = static_cast<uint32_t>(value);
+  order[i] = static_cast<int>(i);
+}
+
+}  // namespace
+
+SortedIndex sort_index(const Launcher& launch, const Tensor& like, const IndexView& index,
+                       int64_t base, int count) {
+  const auto vector = [&] { return empty(like, {count}, ScalarType::Int); };
+  const SortedIndex buffers[2] = {{vector(), vector()}, {vector(), vector()}};
+  cub::DoubleBuffer values(output_data<uint32_t>(buffers[0].values),
+                           output_data<uint32_t>(buffers[1].values));
+  cub::DoubleBuffer order(output_data<int>(buffers[0].order), output_data<int>(buffers[1].order));
+  launch(number_values_kernel, ceil_div(count, kThreads), kThreads, 0, index, base, count,
+         values.Current(), order.Current());
+
+  // With this many bits, -1 still differs from every valid value.
+  const int bits = std::max<int>(1, std::bit_width<uint64_t>(index.limit));
+  size_t bytes = 0;
+  const auto sort = [&](void* scratch) {
+    check_cuda(cub::DeviceRadixSort::SortPairs(scratch, bytes, values, order, count, 0, bits,
+                                               launch.stream()));
+  };
+  sort(nullptr);
+  sort(empty(like, {static_cast<int64_t>(bytes)}, ScalarType::Byte).mutable_data_ptr());
+  return {buffers[values.selector].values, buffers[order.selector].order};
+}
+
+}  // namespace pointattn

@@ -1,0 +1,21 @@
+// Settings of the running process that the kernels follow.
+#pragma once
+
+namespace pointattn {
+
+// The instruction sets that kernels are compiled for. The CPU ones ascend.
+enum class Target { portable, avx2, avx512, cuda };
+
+// The best that this CPU runs, unless TORCH_POINTATTN_CPU names a lower one.
+Target cpu_target();
+
+// torch.are_deterministic_algorithms_enabled()
+bool deterministic_algorithms();
+
+// Whether TORCH_POINTATTN_CHECK asks for CUDA indices to be checked on the host.
+bool host_checks_requested();
+
+// A function of a PyTorch library that is already loaded, or null.
+void* find_torch_symbol(const char* library, const char* name);
+
+}  // namespace pointattn

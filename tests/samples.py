@@ -1,0 +1,171 @@
+"""The table of samples. Every generic test crosses it with devices and dtypes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_pointattn import reference
+from torch_pointattn._compare import (
+    TOLERANCE,
+    find_operator,
+    output_and_gradients,
+    place,
+    relative_error,
+)
+from torch_pointattn._inputs import OPERATORS, Sizes, draw_arguments
+
+GRID = ("grid_bias", "relative_positioning_2d", "relative_positioning_3d", "fuse_all_2d")
+PTR = ("ptr_from_offset", "ptr_from_batch", "batch_from_ptr")
+TABLE = (
+    "edge_table_dot",
+    "edge_table_aggregate",
+    "dot_prod_with_idx_v3",
+    "attention_step2_with_rel_pos_value_v2",
+)
+NATIVE_EDGE = ("edge_dot", "edge_aggregate", "edge_table_dot", "edge_table_aggregate")
+LISTS = tuple(name for name in OPERATORS if name not in GRID)
+FLOATING = tuple(name for name in OPERATORS if name not in PTR)
+EDGE = tuple(name for name in LISTS if name not in PTR)
+NATIVE = (*NATIVE_EDGE, "edge_softmax", "index_mul")
+
+DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
+
+# Small enough for numerical derivatives.
+TINY = Sizes(
+    queries=4,
+    keys=3,
+    edges=9,
+    heads=2,
+    channels=2,
+    table_rows=3,
+    missing=True,
+    batch=2,
+    q_shape=(2, 1, 2),
+    k_shape=(1, 2, 3),
+    mask=None,
+)
+
+
+def every_other(x):
+    return x.repeat_interleave(2, -1)[..., ::2]
+
+
+def transposed(x):
+    return x.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def projection_slice(x):
+    return torch.stack([x, x, x], 1)[:, 1]
+
+
+def expanded_row(x):
+    return x[:1].expand(x.shape) if x.is_floating_point() else x
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+@dataclass(frozen=True)
+class Sample:
+    operator: str
+    sizes: Sizes
+    layout: Callable = lambda x: x
+
+    @property
+    def function(self):
+        return find_operator(self.operator)
+
+    @property
+    def overload(self):
+        return getattr(torch.ops.torch_pointattn, self.operator).default
+
+    def arguments(self, device, dtype=torch.float32):
+        def lay_out(x):
+            return self.layout(x.detach()).requires_grad_(x.requires_grad)
+
+        args = place(draw_arguments(self.operator, self.sizes), device, dtype)
+        return tree_map_only(torch.Tensor, lay_out, args)
+
+    def expected(self, args):
+        """The reference's output and gradients, in float64 on the CPU."""
+        formula = getattr(reference, self.operator)
+        return output_and_gradients(formula, place(args, "cpu", torch.float64))
+
+
+def _rows():
+    """Yield (name, operators, changes to the default sizes, and perhaps a layout)."""
+    yield "typical", OPERATORS, {}
+    for layout in (every_other, transposed, projection_slice, expanded_row, misaligned):
+        yield layout.__name__, OPERATORS, {}, layout
+
+    yield "no_edges", LISTS, dict(edges=0)
+    yield "no_points", LISTS, dict(queries=0, keys=0, edges=0)
+    yield "no_heads", NATIVE, dict(heads=0)
+    yield "no_channels", NATIVE, dict(channels=0)
+    yield "one_edge", LISTS, dict(queries=1, keys=1, edges=1)
+    yield "empty_rows", LISTS, dict(queries=5000, edges=90)
+    yield "int64", LISTS, dict(index_dtype=torch.int64, rel_dtype=torch.int64)
+    yield "shuffled", EDGE, dict(order="shuffled", edges=3001)
+    yield "many_edges", LISTS, dict(queries=1500, keys=1100, edges=40_003)
+    yield "many_rows", (*PTR, "edge_softmax"), dict(queries=90_001, edges=70_003)
+    yield "one_long_row", LISTS, dict(order="one_row", edges=30_001)
+    yield "one_popular_key", EDGE, dict(order="one_key", queries=700, edges=5003)
+    yield "missing", NATIVE_EDGE, dict(missing=True, edges=2003)
+    for heads, channels in (
+        (1, 1),
+        (4, 8),
+        (3, 2),
+        (2, 24),
+        (5, 7),
+        (1, 32),
+        (24, 16),
+        (3, 64),
+        (2, 300),
+    ):
+        yield f"{heads}x{channels}", NATIVE, dict(heads=heads, channels=channels)
+
+    yield "uint8_rel", TABLE, dict(rel_dtype=torch.uint8, table_rows=256, edges=2003)
+    for axes, rows in ((1, 1), (2, 64), (3, 255), (9, 5), (64, 2), (3, 257), (2, 5000)):
+        yield f"table_{axes}x{rows}", TABLE, dict(axes=axes, table_rows=rows, missing=True)
+
+    for mask in (None, "QK", "B1K", "BQ1", "K", "111"):
+        yield f"mask_{mask}", GRID, dict(mask=mask)
+    yield "one_axis", ["grid_bias"], dict(axes=1, q_shape=(9,), k_shape=(1100,), mask=None)
+    yield "no_batch", GRID, dict(batch=0)
+    yield "no_keys", GRID, dict(k_shape=(2, 0, 3))
+    yield "no_queries", GRID, dict(q_shape=(2, 0, 3))
+    yield "one_cell", GRID, dict(q_shape=(1, 1, 1), k_shape=(1, 1, 1), mask=None)
+    for k_shape in ((2, 3, 7), (4, 16, 16), (1, 32, 32), (2, 5, 24), (2, 3, 272), (3, 70, 1)):
+        name = "keys_" + "x".join(map(str, k_shape))
+        yield name, GRID, dict(k_shape=k_shape, mask=None)
+    yield "long_masked_lines", GRID, dict(k_shape=(2, 2, 53))
+
+
+SAMPLES = {
+    (operator, name): Sample(operator, replace(Sizes(), **changes), *layout)
+    for name, operators, changes, *layout in _rows()
+    for operator in operators
+}
+
+
+def samples(*names, operators=OPERATORS):
+    """Parametrise ``sample`` over the rows with these names, or over all."""
+    chosen = {
+        f"{operator}-{name}": sample
+        for (operator, name), sample in SAMPLES.items()
+        if operator in operators and (not names or name in names)
+    }
+    return pytest.mark.parametrize("sample", chosen.values(), ids=chosen.keys())
+
+
+def assert_matches(actual, expected, dtype):
+    assert len(actual) == len(expected)
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape
+        tolerance = TOLERANCE[dtype] if theirs.is_floating_point() else 0
+        error = relative_error(ours, theirs)
+        assert error <= tolerance, f"result {position} is off by {error:.2e} of its magnitude"

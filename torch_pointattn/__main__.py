@@ -1,0 +1,61 @@
+"""``python -m torch_pointattn``: print what was built, and check each operator on each device."""
+
+import sys
+
+import torch
+
+import torch_pointattn
+from torch_pointattn import _libraries, reference
+from torch_pointattn._compare import (
+    TOLERANCE,
+    find_operator,
+    output_and_gradients,
+    place,
+    relative_error,
+)
+from torch_pointattn._inputs import OPERATORS, Sizes, draw_arguments
+
+
+def _describe_cuda() -> str:
+    if not _libraries.CUDA_LIBRARY.exists():
+        return "not built"
+    unused = "" if _libraries.HAS_CUDA else " (not loaded: this PyTorch has no CUDA)"
+    return _libraries.built_gpus() + unused
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({torch.get_num_threads()} threads)"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{device} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
+
+
+def _check(name: str, device: torch.device) -> tuple[bool, str]:
+    args = place(draw_arguments(name, Sizes(mask=None)), device, torch.float32)
+    expected = output_and_gradients(getattr(reference, name), place(args, "cpu", torch.float64))
+    try:
+        actual = output_and_gradients(find_operator(name), args)
+    except RuntimeError as failure:
+        return False, str(failure).splitlines()[0]
+    error = max(map(relative_error, actual, expected))
+    return error <= TOLERANCE[torch.float32], f"{error:.1e}"
+
+
+def _main() -> int:
+    print(f"torch_pointattn {torch_pointattn.__version__}, PyTorch {torch.__version__}")
+    print(f"CPU kernels:  {_libraries.CPU_TARGET}")
+    print(f"CUDA kernels: {_describe_cuda()}")
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    failures = 0
+    for device in [torch.device("cpu"), *gpus]:
+        print(f"\n{_describe(device)}: float32 outputs and gradients against float64")
+        for name in OPERATORS:
+            passed, detail = _check(name, device)
+            failures += not passed
+            print(f"  {name:<40}{'ok' if passed else 'FAILED':<8}{detail}")
+    print(f"\n{failures} checks failed" if failures else "\nAll checks passed")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

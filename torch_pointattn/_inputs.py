@@ -1,0 +1,147 @@
+"""Seeded random arguments for every operator, for the self-check and the tests."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What to draw. Each operator reads the fields that apply to it."""
+
+    queries: int = 23
+    keys: int = 29
+    edges: int = 211
+    heads: int = 3
+    channels: int = 16
+    axes: int = 3
+    table_rows: int = 7
+    order: Literal["sorted", "shuffled", "one_row", "one_key"] = "sorted"
+    missing: bool = False  # whether some point indices are -1, where the operator allows that
+    index_dtype: torch.dtype = torch.int32
+    rel_dtype: torch.dtype = torch.int32
+    batch: int = 6
+    q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
+    k_shape: tuple[int, ...] = (3, 2, 8)
+    mask: str | None = "BQK"  # its dimensions; 1 is a broadcast one
+
+
+class _Draw:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.generator = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.float64, generator=self.generator)
+
+    def integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(max(limit, 1), shape, generator=self.generator)
+
+    def points(self, count: int) -> Tensor:
+        return self.floats(count, self.sizes.heads, self.sizes.channels)
+
+    def weights(self) -> Tensor:
+        return self.floats(self.sizes.edges, self.sizes.heads)
+
+    def table(self) -> Tensor:
+        s = self.sizes
+        return self.floats(s.axes, s.table_rows, s.heads, s.channels)
+
+    def legacy_table(self) -> Tensor:
+        return self.table().movedim(0, 3).contiguous()
+
+    def rel(self) -> Tensor:
+        s = self.sizes
+        return self.integers(s.table_rows, s.edges, s.axes).to(s.rel_dtype)
+
+    def row(self, *, ascending: bool = False) -> Tensor:
+        s = self.sizes
+        row = self.integers(s.queries, s.edges).to(s.index_dtype)
+        if s.order == "one_row":
+            row[s.edges // 8 :] = s.queries // 2
+        return row if s.order == "shuffled" and not ascending else row.sort().values
+
+    def col(self, count: int) -> Tensor:
+        col = self.integers(count, self.sizes.edges).to(self.sizes.index_dtype)
+        if self.sizes.order == "one_key":
+            col[::2] = count // 2
+        return col
+
+    def gaps(self, index: Tensor) -> Tensor:
+        absent = self.integers(5, len(index)) == 0
+        return index.masked_fill(absent, -1) if self.sizes.missing else index
+
+    def edges(self) -> tuple[Tensor, Tensor]:
+        return self.gaps(self.row()), self.gaps(self.col(self.sizes.keys))
+
+    def ptr(self) -> Tensor:
+        rows = torch.arange(self.sizes.queries + 1, dtype=self.sizes.index_dtype)
+        return torch.searchsorted(self.row(ascending=True), rows).to(rows.dtype)
+
+    def grid(self, axes: int) -> tuple[Tensor, list[Tensor], list[int], list[int], Tensor | None]:
+        s = self.sizes
+        q_shape, k_shape = list(s.q_shape[-axes:]), list(s.k_shape[-axes:])
+        dims = {"B": s.batch, "Q": math.prod(q_shape), "K": math.prod(k_shape), "1": 1}
+        spans = [q + k - 1 for q, k in zip(q_shape, k_shape, strict=True)]
+        rel = [self.floats(s.batch, dims["Q"], span) for span in spans]
+        mask = None if s.mask is None else self.integers(4, *(dims[d] for d in s.mask)) == 0
+        return self.floats(s.batch, dims["Q"], dims["K"]), rel, q_shape, k_shape, mask
+
+
+def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
+    logits, rel, q_shape, k_shape, mask = draw.grid(axes)
+    return logits, *rel, *q_shape, *k_shape, mask
+
+
+def _fuse_all_2d(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    logits, rel, q_shape, k_shape, mask = draw.grid(2)
+    q, k = (draw.floats(s.batch, cells, s.channels) for cells in logits.shape[1:])
+    tables = [draw.floats(s.heads, terms.shape[2], s.channels) for terms in rel]
+    vectors = [draw.floats(s.heads, s.channels) for _ in range(3)]
+    return q, k, *tables, *vectors, mask, *q_shape, *k_shape, s.heads
+
+
+_RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
+    "edge_dot": lambda d, s: (d.points(s.queries), d.points(s.keys), *d.edges()),
+    "edge_aggregate": lambda d, s: (d.weights(), d.points(s.keys), *d.edges(), s.queries),
+    "edge_table_dot": lambda d, s: (d.points(s.queries), d.table(), d.gaps(d.row()), d.rel()),
+    "edge_table_aggregate": lambda d, s: (
+        *(d.weights(), d.table(), d.gaps(d.row()), d.rel(), s.queries),
+    ),
+    "edge_softmax": lambda d, s: (3 * d.weights(), d.ptr()),
+    "index_mul": lambda d, s: (d.points(s.queries), d.points(s.edges), d.row()),
+    "grid_bias": lambda d, s: d.grid(s.axes),
+    "ptr_from_offset": lambda d, s: (d.ptr()[1:].clone(),),
+    "ptr_from_batch": lambda d, s: (d.row(ascending=True), s.queries),
+    "batch_from_ptr": lambda d, s: (d.ptr(), s.edges),
+    "dot_prod_with_idx_v3": lambda d, s: (
+        *(d.points(s.queries), d.ptr(), 0, d.points(s.keys), d.col(s.keys)),
+        *(d.legacy_table(), d.legacy_table(), d.rel()),
+    ),
+    "attention_step2_with_rel_pos_value_v2": lambda d, s: (
+        *(d.weights(), d.points(s.keys), d.ptr(), 0, d.col(s.keys), d.legacy_table(), d.rel()),
+    ),
+    "attention_relation_step": lambda d, s: (
+        *(d.points(s.queries), d.points(s.keys), d.floats(s.channels), d.row(), d.col(s.keys)),
+    ),
+    "attention_fusion_step": lambda d, s: (
+        *(d.weights(), d.points(s.queries), d.row(), d.col(s.queries)),
+    ),
+    "index_mul_2d": lambda d, s: (
+        *(d.points(s.queries).flatten(1), d.points(s.edges).flatten(1), d.row()),
+    ),
+    "relative_positioning_2d": lambda d, s: _relative_positioning(d, 2),
+    "relative_positioning_3d": lambda d, s: _relative_positioning(d, 3),
+    "fuse_all_2d": _fuse_all_2d,
+}
+
+OPERATORS = tuple(_RECIPES)
+
+
+def draw_arguments(operator: str, sizes: Sizes) -> tuple[Any, ...]:
+    """Return valid positional arguments, on the CPU and in float64."""
+    return _RECIPES[operator](_Draw(sizes), sizes)

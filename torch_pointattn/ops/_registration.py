@@ -1,0 +1,81 @@
+"""Complete an operator whose schema and kernels come from C++: fake, autograd, autocast, vmap."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map
+
+from torch_pointattn._libraries import HAS_CUDA
+from torch_pointattn.ops._autograd import Derivatives, autograd_kernel
+
+ops: Any = torch.ops.torch_pointattn
+library = torch.library.Library("torch_pointattn", "IMPL")
+
+
+def register(
+    op: OpOverload,
+    *,
+    fake: Callable[..., Any],
+    derivatives: Derivatives | None = None,
+    features: Collection[str] = (),
+) -> None:
+    """Register everything but the kernels.
+
+    Args:
+        op: the operator.
+        fake: gives its outputs' shapes and dtypes, without branching on a count.
+        derivatives: its rules, unless its outputs are integers.
+        features: the arguments that autocast casts; tables and coordinates are not among them.
+    """
+    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_vmap(op, partial(_loop_over_batch, op), lib=library)
+    if derivatives is None:
+        library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        library.impl(op, autograd_kernel(op, derivatives), "Autograd", with_keyset=True)
+    if features:
+        for device in ("cpu", "cuda"):
+            _register_autocast(op, features, device)
+    if not HAS_CUDA:
+        library.impl(op, partial(_refuse_cuda, op), "CUDA")
+
+
+def _register_autocast(op: OpOverload, features: Collection[str], device: str) -> None:
+    key = f"Autocast{device.upper()}"
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    is_feature = [argument.name in features for argument in op._schema.arguments]
+
+    def cast(value: Tensor | list[Tensor]) -> Any:
+        if isinstance(value, list):
+            return [cast(item) for item in value]
+        # As in PyTorch's own rules, float64 stays.
+        eligible = value.is_floating_point() and value.dtype != torch.float64
+        return value.to(torch.get_autocast_dtype(device)) if eligible else value
+
+    def kernel(*args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*(cast(arg) if is_feature[i] else arg for i, arg in enumerate(args)))
+
+    library.impl(op, kernel, key)
+
+
+def _loop_over_batch(op: OpOverload, info: Any, dims: Any, *args: Any) -> tuple[Any, Any]:
+    def select(value: Any, dim: Any, i: int) -> Any:
+        if isinstance(dim, list):
+            return [select(item, d, i) for item, d in zip(value, dim, strict=True)]
+        return value if dim is None else value.select(dim, i)
+
+    results = [op(*select(args, list(dims), i)) for i in range(info.batch_size)]
+    stacked = tree_map(lambda *outputs: torch.stack(outputs), *results)
+    return stacked, tree_map(lambda _: 0, stacked)
+
+
+def _refuse_cuda(op: OpOverload, *args: Any) -> NoReturn:
+    raise RuntimeError(
+        f"{op._opname}: got a CUDA tensor, but torch_pointattn was built without CUDA; with nvcc "
+        "on the PATH or CUDA_HOME set, run `TORCH_POINTATTN_CUDA=1 pip install .` in its checkout"
+    )
