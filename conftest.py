@@ -1,9 +1,13 @@
 """Fixtures shared by tests/ and compile_tests/."""
 
+import os
 from collections.abc import Iterator
 
 import pytest
 import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)  # The workers share the cores.
 
 _NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

@@ -43,7 +43,7 @@ to_float, to_double, to_int = torch.Tensor.float, torch.Tensor.double, torch.Ten
 
 STEP2 = "attention_step2_with_rel_pos_value_v2"
 PTR = "must hold int32 or int64 boundaries that start at 0, never decrease and end at 211, got"
-ASCEND = "as int32 or int64 that never decrease, got"
+OFFSET = "offset must hold the end of each cloud as int32 or int64 that never decrease, got"
 
 # The sample has N = 23, M = 29, E = 211, H = 3, D = 16, A = 3, L = 7, and grids (2, 3, 5) and
 # (3, 2, 8) in a batch of 6.
@@ -82,7 +82,7 @@ BAD_TYPES_AND_SHAPES = [
     ("grid_bias", "k_shape", given([2**30, 2**30, 16]), "k_shape must hold extents of 0 or more"),
     ("grid_bias", "mask", to_float, "mask must be bool, with True for hidden keys, got float32"),
     ("grid_bias", "mask", shorter, "mask must broadcast to (6, 30, 48), got (5, 30, 48)"),
-    ("ptr_from_offset", "offset", to_float, f"offset must hold the end of each cloud {ASCEND}"),
+    ("ptr_from_offset", "offset", to_float, f"{OFFSET} float32"),
     ("ptr_from_batch", "num_clouds", given(-1), "num_clouds must be in [0, 2^31), got -1"),
     ("batch_from_ptr", "num_points", given(-1), "num_points must be a count, got -1"),
     ("dot_prod_with_idx_v3", "table_k", first, "table_k must have shape (L, 3, 16, A), got"),
@@ -94,7 +94,7 @@ BAD_TYPES_AND_SHAPES = [
     ("index_mul_2d", "in1", first, "in1 must have shape (N, C), got (48,)"),
     ("index_mul_2d", "in2", to_double, "in2 must be float32 like in1, got float64"),
     ("relative_positioning_2d", "r_w", narrower, "r_w must have shape (6, 15, 12) to match"),
-    ("relative_positioning_3d", "t_k", given(4), "logits must have shape (B, 30, 64) to match (t_q"),
+    ("relative_positioning_3d", "t_k", given(4), "logits must have shape (B, 30, 64) to match (t"),
     ("fuse_all_2d", "k", narrower, "k must have shape (6, 16, 16) to match q and (h_k, w_k), got"),
     ("fuse_all_2d", "uh", shorter, "uh must have shape (3, 16), got (2, 16)"),
     ("fuse_all_2d", "m", to_float, "m must be bool"),
@@ -113,7 +113,7 @@ BAD_VALUES = [
     ("edge_softmax", "ptr", given([0, 9, 8, 211]), f"ptr {PTR} ptr[2] = 8 after 9"),
     ("edge_softmax", "ptr", put(-1, 210), f"ptr {PTR} ptr[23] = 210 at the end"),
     ("index_mul", "index", put(3, -1), "index must be in [0, 23), got -1 at index[3]"),
-    ("ptr_from_offset", "offset", given([4, 3]), f"offset must hold the end of each cloud {ASCEND}"),
+    ("ptr_from_offset", "offset", given([4, 3]), f"{OFFSET} offset[1] = 3 after 4"),
     ("ptr_from_batch", "batch", put(-1, 23), "batch must hold each point's cloud in [0, 23) as"),
     ("batch_from_ptr", "ptr", put(-1, 212), f"ptr {PTR} ptr[23] = 212 at the end"),
 ]

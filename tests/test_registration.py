@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import pkgutil
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_pointattn as pa
 from tests.process import run_python
-from tests.samples import TINY, Sample, samples
+from tests.samples import FLOATING, TINY, Sample, samples
 from torch_pointattn import reference
 from torch_pointattn._compare import differentiable, place
 from torch_pointattn._inputs import OPERATORS
@@ -55,6 +56,12 @@ def test_opcheck_of_private_operator(name, device):
             torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
     op, args = seen.calls[name]
     torch.library.opcheck(op, place(args, device, torch.float64))
+
+
+@samples("typical", operators=FLOATING)
+def test_dropped_output_is_freed_at_once(sample):
+    output = weakref.ref(sample.function(*sample.arguments("cpu")))
+    assert output() is None
 
 
 @samples("typical")

@@ -25,7 +25,7 @@ def built_gpus() -> str:
     return CUDA_LIBRARY.with_name("gpus.txt").read_text()
 
 
-if torch.__version__ < (2, 10):
+if torch.__version__ < "2.10.0a0":
     raise ImportError(f"torch_pointattn needs PyTorch 2.10 or later, got {torch.__version__}")
 if not CPU_LIBRARY.exists():
     raise ImportError(

@@ -112,7 +112,11 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
         output = rules.jvp(_nest(tangents[3:], ctx.layout), *_kept(ctx))
         return tuple(output) if returns_list else output
 
-    methods = {rule.__name__: staticmethod(rule) for rule in (forward, backward, jvp)}
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(backward),
+        "jvp": staticmethod(jvp),
+    }
     function: Any = type(op._opname, (_SingleLevelFunction,), methods)
 
     def record(keys: Any, args: Sequence[Any]) -> Any:

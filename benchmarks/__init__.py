@@ -1,0 +1,1 @@
+"""Speed and memory beside the compiled formulas; see ``python -m benchmarks --help``."""

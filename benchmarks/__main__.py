@@ -1,0 +1,145 @@
+"""Time each operator beside its formula under torch.compile, after checking that the two agree.
+
+A cell reads forward / forward + backward, in milliseconds. A third figure goes on to the second
+derivative, where the formula runs uncompiled because torch.compile has none.
+"""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import measure
+from benchmarks.measure import Call
+from benchmarks.overhead import report_overhead
+from benchmarks.workloads import Case, cases
+from torch_pointattn import reference
+from torch_pointattn._compare import (
+    TOLERANCE,
+    differentiable,
+    find_operator,
+    output_and_gradients,
+    place,
+    relative_error,
+)
+
+Function = Callable[..., Tensor]
+
+
+def passes(case: Case, function: Function, twice: Function, args: Sequence[Any]) -> list[Call]:
+    """Return the calls to time; ``twice`` stands in for ``function`` in the second derivative."""
+    leaves = differentiable(args)
+    grad = torch.randn_like(function(*args))
+    calls: list[Call] = [
+        lambda: function(*args),
+        lambda: torch.autograd.grad(function(*args), leaves, grad),
+    ]
+    if case.second_derivative:
+        leaf_grad = grad.detach().requires_grad_()
+        grad_grads = [torch.randn_like(leaf) for leaf in leaves]
+
+        def second() -> object:
+            grads = torch.autograd.grad(twice(*args), leaves, leaf_grad, create_graph=True)
+            return torch.autograd.grad(grads, [*leaves, leaf_grad], grad_grads)
+
+        calls.append(second)
+    return calls
+
+
+def _error(ours: Function, formula: Function, args: Sequence[Any], device: str) -> float:
+    """Compare with the formula in float64, and stop if the result is not good enough to time."""
+    actual = output_and_gradients(ours, args)
+    expected = output_and_gradients(formula, place(args, device, torch.float64))
+    error = max(map(relative_error, actual, expected))
+    if error > TOLERANCE[actual[0].dtype]:
+        raise SystemExit(f"{formula.__name__} differs from its formula by {error:.1e}")
+    return error
+
+
+def _times(timer: Callable[[Call], float], calls: list[Call]) -> str:
+    return " / ".join(f"{time:.{2 if time < 10 else 0}f}" for time in map(timer, calls))
+
+
+def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
+    ours, formula = find_operator(case.operator), getattr(reference, case.operator)
+    args = case.arguments()
+    error = _error(ours, formula, args, device)
+    calls = passes(case, ours, ours, args)
+    timer = measure.replay_time if device == "cuda" else measure.wall_time
+    columns = {"Operator": f"`{case.operator}`, {case.workload}", "Ours": _times(timer, calls)}
+    peaks = [measure.peak_megabytes(calls[1], device)]
+    if with_peer:
+        torch.compiler.reset()
+        peer_calls = passes(case, torch.compile(formula, fullgraph=True), formula, args)
+        columns["Compiled"] = _times(timer, peer_calls)
+        peaks.append(measure.peak_megabytes(peer_calls[1], device))
+    if device == "cuda":
+        columns["Ours, eager"] = _times(measure.eager_time, calls)
+        torch.use_deterministic_algorithms(True)
+        columns["Ours, deterministic"] = _times(timer, calls)
+        torch.use_deterministic_algorithms(False)
+    columns["Peak MB"] = " vs ".join(f"{peak:.0f}" for peak in peaks)
+    return columns | {"Error": f"{error:.0e}"}
+
+
+def _profile(case: Case, device: str) -> None:
+    ours = find_operator(case.operator)
+    print(case.name)
+    for name, time in measure.kernel_times(passes(case, ours, ours, case.arguments())[-1], device):
+        for noise in ("void ", "pointattn::", "(anonymous namespace)::", "at::native::"):
+            name = name.replace(noise, "")
+        print(f"  {time:8.3f}  {name.partition('(')[0][:80]}")
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("TORCH_POINTATTN_DATA", "data"),
+        help="the folder with rooms.npz (default: $TORCH_POINTATTN_DATA, or data)",
+    )
+    parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's)")
+    parser.add_argument("--no-peer", action="store_true", help="leave out the compiled formula")
+    parser.add_argument("--profile", action="store_true", help="list our kernels' times instead")
+    parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _parse_options()
+    device, on_gpu = options.device, options.device == "cuda"
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"{hardware}, PyTorch {torch.__version__}")
+    if options.overhead:
+        return report_overhead(device)
+
+    wanted = options.names or [""]
+    chosen = [case for case in cases(options.data, device) if any(n in case.name for n in wanted)]
+    if not (options.data / "rooms.npz").exists():
+        print(f"Skipping room-1: there is no rooms.npz in {options.data}; see --data")
+        chosen = [case for case in chosen if case.workload != "room-1"]
+    torch.manual_seed(0)
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+        for case in chosen:
+            if options.profile:
+                _profile(case, device)
+                continue
+            columns = _columns(case, device, with_peer=not options.no_peer)
+            if case is chosen[0]:
+                print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+            print("| " + " | ".join(columns.values()) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

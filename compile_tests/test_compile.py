@@ -1,0 +1,84 @@
+"""torch.compile with fullgraph=True, forward and backward."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import torch_pointattn as pa
+from compile_tests.programs import OTHER, TRACED, arguments, each_operator
+from tests.samples import SAMPLES, assert_matches, samples
+from torch_pointattn._compare import find_operator, output_and_gradients
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.fixture
+def fresh_compiler():
+    # The caches on disk do not notice a change to our derivative rules.
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def compiled(function, **options):
+    return torch.compile(lambda *args: function(*args), fullgraph=True, **options)
+
+
+def assert_same_as_eager(function, eager, args, dtype=torch.float32):
+    assert_matches(output_and_gradients(function, args), output_and_gradients(eager, args), dtype)
+
+
+@each_operator
+def test_one_graph_serves_every_size(operator, device):
+    eager = find_operator(operator)
+    function = compiled(eager, dynamic=True)
+    assert_same_as_eager(function, eager, arguments(operator, TRACED, device))
+    other_grids = replace(OTHER, q_shape=(3, 2, 9), k_shape=(4, 5, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_as_eager(function, eager, arguments(operator, other_grids, device))
+
+
+@samples("typical", "transposed", "missing", "no_edges", "no_points", "no_batch", "mask_QK")
+def test_traced_forward_and_backward(sample, device):
+    args = sample.arguments(device)
+    actual = output_and_gradients(compiled(sample.function, backend="aot_eager"), args)
+    assert_matches(actual, sample.expected(args), torch.float32)
+
+
+def attention(q, k, table, ptr, col, rel):
+    row = pa.batch_from_ptr(ptr, col.shape[0])
+    weight = pa.edge_softmax(
+        pa.edge_dot(q, k, row, col) + pa.edge_table_dot(q, table, row, rel), ptr
+    )
+    return pa.edge_aggregate(weight, k, row, col, q.shape[0])
+
+
+def attention_arguments(device):
+    q, ptr, _, k, col, table, _, rel = SAMPLES["dot_prod_with_idx_v3", "typical"].arguments(device)
+    return q, k, table.detach().movedim(3, 0).requires_grad_(), ptr, col, rel
+
+
+def test_autocast_inside_the_graph(device):
+    eager = torch.autocast(device, torch.bfloat16)(attention)
+    function, args = compiled(eager), attention_arguments(device)
+    assert function(*args).dtype == torch.bfloat16
+    assert_same_as_eager(function, eager, args, torch.bfloat16)
+
+
+def test_edge_count_that_depends_on_the_data(device):
+    def pruned(q, k, table, ptr, col, rel):
+        kept = (col % 3 > 0).nonzero()[:, 0]
+        ptr = pa.ptr_from_batch(pa.batch_from_ptr(ptr, col.shape[0])[kept], q.shape[0])
+        return attention(q, k, table, ptr, col[kept], rel[kept])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same_as_eager(compiled(pruned), pruned, attention_arguments(device))
+
+
+def test_func_grad_inside_the_graph(device):
+    def gradient(q, *rest):
+        return torch.func.grad(lambda q: attention(q, *rest).square().sum())(q)
+
+    args = [arg.detach() for arg in attention_arguments(device)]
+    assert_same_as_eager(compiled(gradient, backend="aot_eager"), gradient, args)

@@ -1,0 +1,99 @@
+"""Schemas and exported graphs, which stored programs depend on.
+
+After adding an operator, update the snapshots with EXPECTTEST_ACCEPT=1 and read the difference: a
+released schema may only gain trailing arguments with defaults.
+"""
+
+import pytest
+import torch
+
+from compile_tests.programs import Call, export
+from tests.test_registration import registered_operators
+from torch_pointattn._inputs import OPERATORS
+
+expecttest = pytest.importorskip("expecttest")
+
+
+def test_schemas():
+    ops = (getattr(torch.ops.torch_pointattn, name).default for name in registered_operators())
+    expecttest.assert_expected_inline(
+        "".join(f"{op._schema}\n".removeprefix("torch_pointattn::") for op in ops),
+        """\
+_edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
+_edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
+_grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
+_grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask) -> Tensor
+_index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
+_index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
+attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
+attention_relation_step(Tensor query, Tensor key, Tensor weight, Tensor index_target, Tensor index_refer) -> Tensor
+attention_step2_with_rel_pos_value_v2(Tensor attn, Tensor v, Tensor index0_offsets, SymInt n_max, Tensor index1, Tensor table, Tensor rel_idx) -> Tensor
+batch_from_ptr(Tensor ptr, SymInt num_points) -> Tensor
+dot_prod_with_idx_v3(Tensor q, Tensor index_q_offsets, SymInt n_max, Tensor k, Tensor index_k, Tensor table_q, Tensor table_k, Tensor rel_idx) -> Tensor
+edge_aggregate(Tensor weight, Tensor v, Tensor row, Tensor col, SymInt num_rows) -> Tensor
+edge_dot(Tensor q, Tensor k, Tensor row, Tensor col) -> Tensor
+edge_softmax(Tensor logits, Tensor ptr) -> Tensor
+edge_table_aggregate(Tensor weight, Tensor table, Tensor index, Tensor rel, SymInt num_rows) -> Tensor
+edge_table_dot(Tensor x, Tensor table, Tensor index, Tensor rel) -> Tensor
+fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tensor uw, Tensor? m, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, SymInt num_heads) -> Tensor
+grid_bias(Tensor logits, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask=None) -> Tensor
+index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
+index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
+ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor
+ptr_from_offset(Tensor offset) -> Tensor
+relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
+relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymInt t_q, SymInt h_q, SymInt w_q, SymInt t_k, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
+""",
+    )
+
+
+def our_calls(program):
+    """Our operators in a graph, with their results' types; stock ones vary with the version."""
+    for node in program.graph.nodes:
+        if str(node.target).startswith("torch_pointattn."):
+            result = node.meta["val"]
+            sizes = ", ".join(str(n) if isinstance(n, int) else "?" for n in result.shape)
+            yield f"{node.target._opname} -> {str(result.dtype).removeprefix('torch.')}[{sizes}]"
+
+
+def test_exported_graphs():
+    lines = []
+    for operator in OPERATORS:
+        program = export(Call(operator), "cpu")
+        whole, parts = list(our_calls(program)), list(our_calls(program.run_decompositions()))
+        lines += whole + ([f"    {part}" for part in parts] if parts != whole else [])
+    expecttest.assert_expected_inline(
+        "\n".join(lines) + "\n",
+        """\
+edge_dot -> float32[?, 3]
+edge_aggregate -> float32[?, 3, 16]
+edge_table_dot -> float32[?, 3]
+edge_table_aggregate -> float32[?, 3, 16]
+edge_softmax -> float32[?, 3]
+index_mul -> float32[?, 3, 16]
+grid_bias -> float32[?, 56, 330]
+ptr_from_offset -> int32[?]
+ptr_from_batch -> int32[?]
+batch_from_ptr -> int32[?]
+dot_prod_with_idx_v3 -> float32[?, 3]
+    edge_table_dot -> float32[?, 3]
+    batch_from_ptr -> int32[?]
+    edge_table_dot -> float32[?, 3]
+attention_step2_with_rel_pos_value_v2 -> float32[?, 3, 16]
+    batch_from_ptr -> int32[?]
+    edge_aggregate -> float32[?, 3, 16]
+    edge_table_aggregate -> float32[?, 3, 16]
+attention_relation_step -> float32[?, 3]
+    edge_dot -> float32[?, 3]
+attention_fusion_step -> float32[?, 3, 16]
+    edge_aggregate -> float32[?, 3, 16]
+index_mul_2d -> float32[?, 48]
+    index_mul -> float32[?, 48]
+relative_positioning_2d -> float32[?, 28, 66]
+    grid_bias -> float32[?, 28, 66]
+relative_positioning_3d -> float32[?, 56, 330]
+    grid_bias -> float32[?, 56, 330]
+fuse_all_2d -> float32[?, 28, 66]
+    _grid_logits -> float32[?, 28, 66]
+""",
+    )
