@@ -11,6 +11,7 @@ from tests.samples import assert_matches
 RUN_PACKAGE = """
 import sys
 import torch
+import torch._inductor.codecache  # PyTorch 2.10 fails to load a package without it
 import torch_pointattn
 
 package, inputs, outputs = sys.argv[1:]

@@ -52,9 +52,10 @@ def _grad_of_rel(grad: Tensor, needs: list[bool], *shapes: list[int]) -> list[An
 def _logits_backward(
     grad: Tensor, needs: Sequence[Any], q: Tensor, k: Tensor, *shapes: list[int]
 ) -> tuple[Any, ...]:
+    # The products are taken transposed, since BLAS is faster with long rows in the result.
     return (
-        grad @ k if needs[0] else None,
-        grad.mT @ q if needs[1] else None,
+        (k.mT @ grad.mT).mT if needs[0] else None,
+        (q.mT @ grad).mT if needs[1] else None,
         _grad_of_rel(grad, needs[2], *shapes),
     )
 
