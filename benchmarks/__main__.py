@@ -62,7 +62,7 @@ def _error(ours: Function, formula: Function, args: Sequence[Any], device: str) 
 
 
 def _times(timer: Callable[[Call], float], calls: list[Call]) -> str:
-    return " / ".join(f"{time:.{2 if time < 10 else 0}f}" for time in map(timer, calls))
+    return " / ".join(f"{t:.{3 if t < 1 else 2 if t < 10 else 0}f}" for t in map(timer, calls))
 
 
 def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:

@@ -1,17 +1,11 @@
 """Attention for point clouds, as PyTorch operators that compile and export."""
 
-from torch_pointattn.ops import (
-    batch_from_ptr,
-    edge_aggregate,
-    edge_dot,
-    edge_softmax,
-    edge_table_aggregate,
-    edge_table_dot,
-    grid_bias,
-    index_mul,
-    ptr_from_batch,
-    ptr_from_offset,
-)
+from torch_pointattn.ops import _legacy  # noqa: F401
+from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
+from torch_pointattn.ops._grid import grid_bias
+from torch_pointattn.ops._index_mul import index_mul
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
+from torch_pointattn.ops._softmax import edge_softmax
 
 __version__ = "0.1.0"
 

@@ -110,6 +110,9 @@ void Checks::floating(const char* name, const Tensor& tensor) const {
   if (dtype != ScalarType::Float && dtype != ScalarType::Double && !is_half_type(dtype)) {
     fail(name, " must be float16, bfloat16, float32 or float64, got ", describe(dtype));
   }
+}
+
+void Checks::row_limit(const char* name, const Tensor& tensor) const {
   if (row_size(tensor) > kMaxRowStride) {
     fail(name, " must have at most 2^28 elements per row, got shape ", describe(tensor.sizes()));
   }
@@ -119,6 +122,7 @@ Tensor Checks::features(const char* name, const Tensor& tensor, const Shape& exp
                         const char* source) const {
   shape(name, tensor, expected, source);
   floating(name, tensor);
+  row_limit(name, tensor);
   if (tensor.scalar_type() != lead_.scalar_type()) {
     fail(name, " must be ", describe(lead_.scalar_type()), " like ", lead_name_, ", got ",
          describe(tensor.scalar_type()));
@@ -132,7 +136,7 @@ Tensor Checks::table(const char* name, const Tensor& tensor, const Shape& expect
     return as_contiguous(features(name, tensor, expected, source));
   }
   shape(name, tensor, expected, source);
-  floating(name, tensor);
+  row_limit(name, tensor);
   return as_contiguous(tensor);
 }
 

@@ -49,6 +49,8 @@ class Checks {
   void shape(const char* name, const Tensor& tensor, const Shape& expected,
              const char* source = nullptr) const;
 
+  void floating(const char* name, const Tensor& tensor) const;
+
   // shape(), and of the lead's floating dtype. Returns it with contiguous rows.
   Tensor features(const char* name, const Tensor& tensor, const Shape& expected,
                   const char* source = nullptr) const;
@@ -72,7 +74,7 @@ class Checks {
                   const std::string& meaning) const;
 
  private:
-  void floating(const char* name, const Tensor& tensor) const;
+  void row_limit(const char* name, const Tensor& tensor) const;
   void range(const char* name, const Index& index) const;
 
   const char* op_;

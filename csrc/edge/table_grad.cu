@@ -46,8 +46,9 @@ struct TableLayout {
   int64_t teams, edges, padded;
 };
 
+// The bound of one block per multiprocessor lets the compiler spend registers on early loads.
 template <typename T, int V>
-__global__ void __launch_bounds__(kTableThreads)
+__global__ void __launch_bounds__(kTableThreads, 1)
     table_grad_kernel(TableLayout layout, Rows<T> weight, Rows<T> x, const int* points,
                       const uint8_t* bins, Acc<T>* copies) {
   constexpr int B = kTableBatch;

@@ -37,13 +37,11 @@ Grids check_grids(const Checks& check, const Extents& q_shape, const Extents& k_
   return grids;
 }
 
-// Logits may have any number of elements per batch entry, so they are checked as (B * Q, K).
 Tensor check_logits(const Checks& check, const char* name, const Tensor& logits,
                     const Grids& grids) {
   check.shape(name, logits, {"B", grids.queries(), grids.keys()}, "q_shape and k_shape");
-  const Tensor dense = as_contiguous(logits);
-  check.features(name, torch::stable::flatten(dense, 0, 1), {"B * Q", "K"});
-  return dense;
+  check.floating(name, logits);
+  return as_contiguous(logits);
 }
 
 // The checked terms that are added to the logits.

@@ -50,12 +50,16 @@ def _call(op: Callable[..., Tensor], names: dict[str, str], *args: Any) -> Tenso
         raise _BadArgumentError(renamed) from None
 
 
+def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
+    for size, wanted in zip(sizes, shape, strict=False):
+        if not isinstance(wanted, str) and size != wanted:
+            return False
+    return len(sizes) == len(shape)
+
+
 def _check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor) -> None:
     """Check an argument that stock operators meet first. A string in ``shape`` is any size."""
-    if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and size != wanted
-        for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
+    if not _fits(tensor.shape, shape):
         expected = str(shape).replace("'", "")
         raise _BadArgumentError(f"{name} must have shape {expected}, got {tuple(tensor.shape)}")
     if tensor.device != like.device:
