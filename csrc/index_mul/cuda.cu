@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kTileThreads)
   Pack<T, V> factors[kForwardRun], gathered[kForwardRun];
 #pragma unroll
   for (int u = 0; u < kForwardRun; ++u) {
-    slots[u] =
-        min(u * blockDim.y + threadIdx.y, tile.used - 1);  // Spare teams repeat the last edge.
+    // Spare teams repeat the last edge, and store nothing.
+    slots[u] = min(u * blockDim.y + threadIdx.y, tile.used - 1);
     factors[u] = ys[slots[u]];
   }
   index.visit([&](auto* values) {
