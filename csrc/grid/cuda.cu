@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename In, typename T, int V>
 __global__ void __launch_bounds__(kThreads)
     peel_axis_kernel(const In* values, T* grad_rel, Acc<T>* line_sums, int64_t rows, int lines,
-                     int width, int extent, int inner, int across_bits, int team_bits) {
+                     int width, int extent, int query_stride, int across_bits, int team_bits) {
   using A = Acc<T>;
   const int across = 1 << across_bits, team = 1 << team_bits, down = team >> across_bits;
   const int lane = threadIdx.x & (team - 1), own_line = lane >> across_bits;
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = global_thread() >> team_bits;
   const bool active = row < rows;  // the others stay for the shuffles
   const int coordinate =
-      row >> 32 ? row / inner % extent : static_cast<uint32_t>(row) / inner % extent;
+      row >> 32 ? row / query_stride % extent : static_cast<uint32_t>(row) / query_stride % extent;
   const int span = extent + width - 1, origin = extent - 1 - coordinate;
   grad_rel += row * span;
   values += row * lines * width;
@@ -136,7 +136,6 @@ Tensor peel_axis(const Launcher& launch, const Grids& grids, int axis, const Ten
                  T* grad_rel) {
   const int64_t rows = values.size(0) * values.size(1);
   const int width = grids.k[axis], lines = static_cast<int>(values.size(2) / width);
-  const int inner = axis == 0 ? grids.q[1] * grids.q[2] : axis == 1 ? grids.q[2] : 1;
   const bool last = axis == grids.first_axis();
   const Tensor sums =
       empty(values, {values.size(0), values.size(1), last ? 0 : lines}, acc_type(values));
@@ -146,7 +145,8 @@ Tensor peel_axis(const Launcher& launch, const Grids& grids, int axis, const Ten
         lanes_for(std::max<int64_t>(across * ceil_div(lines, kInFlight), kMinPeelTeam));
     launch(peel_axis_kernel<In, T, V>, ceil_div(rows * team, kThreads), kThreads, 0,
            input_data<In>(values), grad_rel, last ? nullptr : output_data<Acc<T>>(sums), rows,
-           lines, width, grids.q[axis], inner, std::countr_zero(across), std::countr_zero(team));
+           lines, width, grids.q[axis], grids.query_stride(axis), std::countr_zero(across),
+           std::countr_zero(team));
   };
   dispatch_width<kLoadWidth<In>>(run, width, Rows<In>{input_data<In>(values), width});
   return sums;

@@ -22,10 +22,14 @@ struct Grids {
   // How many differences of coordinates an axis has.
   POINTATTN_HOST_DEVICE int span(int axis) const { return q[axis] + k[axis] - 1; }
 
-  // Where key coordinate 0 falls among them, seen from a query.
+  // Queries from one coordinate of an axis to the next.
+  POINTATTN_HOST_DEVICE int query_stride(int axis) const {
+    return axis == 0 ? q[1] * q[2] : axis == 1 ? q[2] : 1;
+  }
+
+  // Where key coordinate 0 falls in the span, seen from a query.
   POINTATTN_HOST_DEVICE int origin(int axis, int query) const {
-    const int inner = axis == 0 ? q[1] * q[2] : axis == 1 ? q[2] : 1;
-    return q[axis] - 1 - query / inner % q[axis];
+    return q[axis] - 1 - query / query_stride(axis) % q[axis];
   }
 };
 
