@@ -19,7 +19,8 @@ def _nearest(xy: Tensor, among: Tensor, count: int) -> Tensor:
     """Return (N, count) of ``among``, whose farthest is repeated if there are too few."""
     found = min(count, len(among))
     chunks = xy.split(max(1, 2**24 // len(among)))
-    ranks = [torch.cdist(chunk, xy[among]).topk(found, largest=False).indices for chunk in chunks]
+    candidates = xy[among]
+    ranks = [torch.cdist(chunk, candidates).topk(found, largest=False).indices for chunk in chunks]
     return among[torch.cat(ranks)][:, torch.arange(count).clamp(max=found - 1)]
 
 
@@ -34,7 +35,7 @@ def _lowest_per_cell(xyz: Tensor, size: float) -> Tensor:
 
 
 def prepare(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return ``(features, ptr, col, rel)``; nothing in them depends on the compass direction."""
+    """Return ``(features, ptr, col, rel)``, made of heights and distances but no bearings."""
     xy, z = xyz[:, :2], xyz[:, 2]
     groups = [_nearest(xy, torch.arange(len(xyz), device=xyz.device), NEAREST)]
     groups += [_nearest(xy, _lowest_per_cell(xyz, size), PER_CELL_SIZE) for size in CELLS]
