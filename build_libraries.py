@@ -168,9 +168,10 @@ def _cpu_library() -> _Library:
     library = _Library("cpu")
     own = [*SOURCES.glob("common/cpu/*.cpp"), *SOURCES.glob("*/schemas.cpp")]
     library.compile("cxx", _shared_sources() + own, "cpu", "")
+    kernels = {*SOURCES.glob("*/cpu.cpp"), *SOURCES.glob("*/cpu/*.cpp")} - {*own}
     for target in CPU_TARGETS if platform.machine() == "x86_64" else ["portable"]:
         flags = f"-DPOINTATTN_TARGET={target} {CPU_TARGETS[target]}"
-        library.compile("cxx", SOURCES.glob("*/cpu.cpp"), target, flags)
+        library.compile("cxx", kernels, target, flags)
     library.link("$cxx")
     return library
 

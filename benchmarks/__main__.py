@@ -18,11 +18,11 @@ from benchmarks import measure
 from benchmarks.measure import Call
 from benchmarks.overhead import report_overhead
 from benchmarks.workloads import Case, cases
-from torch_pointattn import reference
 from torch_pointattn._compare import (
     TOLERANCE,
     differentiable,
     find_operator,
+    find_reference,
     output_and_gradients,
     place,
     relative_error,
@@ -66,7 +66,7 @@ def _times(timer: Callable[[Call], float], calls: list[Call]) -> str:
 
 
 def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
-    ours, formula = find_operator(case.operator), getattr(reference, case.operator)
+    ours, formula = find_operator(case.operator), case.formula or find_reference(case.operator)
     args = case.arguments()
     error = _error(ours, formula, args, device)
     calls = passes(case, ours, ours, args)
@@ -127,8 +127,8 @@ def main() -> None:
     wanted = options.names or [""]
     chosen = [case for case in cases(options.data, device) if any(n in case.name for n in wanted)]
     if not (options.data / "rooms.npz").exists():
-        print(f"Skipping room-1: there is no rooms.npz in {options.data}; see --data")
-        chosen = [case for case in chosen if case.workload != "room-1"]
+        print(f"Skipping the rooms: there is no rooms.npz in {options.data}; see --data")
+        chosen = [case for case in chosen if not case.workload.startswith("room")]
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
         for case in chosen:

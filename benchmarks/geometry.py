@@ -1,4 +1,4 @@
-"""Stratified Transformer's graph in stock PyTorch, for the workloads."""
+"""Sampling and graphs in stock PyTorch, for the workloads."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,26 @@ def _farthest_points(xyz: Tensor, count: int) -> Tensor:
         to_last = (columns - columns[:, picks[-1], None]).square_().sum(0)
         picks.append(int(torch.minimum(distance, to_last, out=distance).argmax()))
     return torch.tensor(picks)
+
+
+def _bounds(ptr: Tensor) -> list[tuple[int, int]]:
+    return list(zip(ptr[:-1].tolist(), ptr[1:].tolist(), strict=True))
+
+
+def farthest_samples(xyz: Tensor, ptr: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Return one point in ``stride`` of each cloud, and the boundaries of those."""
+    picks = [a + _farthest_points(xyz[a:b], (b - a) // stride + 1) for a, b in _bounds(ptr)]
+    return torch.cat(picks), torch.tensor([0, *map(len, picks)]).cumsum(0)
+
+
+def nearest_neighbors(xyz: Tensor, ptr: Tensor, count: int) -> Tensor:
+    """Return int32 (N, count): the nearest points in each point's cloud, itself included."""
+    ranks = [
+        a + torch.cdist(chunk, xyz[a:b]).topk(count, largest=False).indices
+        for a, b in _bounds(ptr)
+        for chunk in xyz[a:b].split(512)
+    ]
+    return torch.cat(ranks).int()
 
 
 def _windows(xyz: Tensor, cloud: Tensor, size: float) -> Tensor:
@@ -40,8 +60,7 @@ def stratified_edges(
     A point attends to its window of edge ``size``, and to the farthest samples, one in ``stride``,
     elsewhere in its window of twice that edge.
     """
-    bounds = list(zip(ptr[:-1].tolist(), ptr[1:].tolist(), strict=True))
-    samples = torch.cat([a + _farthest_points(xyz[a:b], (b - a) // stride + 1) for a, b in bounds])
+    samples, _ = farthest_samples(xyz, ptr, stride)
     cloud = pa.batch_from_ptr(ptr, len(xyz)).long()
     small, large = _windows(xyz, cloud, size), _windows(xyz, cloud, 2 * size)
     near, far = _pairs(small, torch.arange(len(xyz))), _pairs(large, samples)

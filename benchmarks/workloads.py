@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import torch_pointattn as pa
-from benchmarks.geometry import stratified_edges
+from benchmarks.geometry import farthest_samples, nearest_neighbors, stratified_edges
 
 HEADS, CHANNELS, TABLE_ROWS = 3, 16, 64
 
@@ -25,20 +25,34 @@ class Case:
     workload: str
     arguments: Callable[[], tuple[Any, ...]]
     second_derivative: bool = False
+    formula: Callable[..., Tensor] | None = None  # the peer, if not the operator's reference
 
     @property
     def name(self) -> str:
         return f"{self.operator}, {self.workload}"
 
 
-@functools.cache
-def _room_graph(data: Path, device: str) -> tuple[Tensor, ...]:
-    """Return room-1 as (ptr, row, col, rel)."""
+def _rooms(data: Path) -> tuple[Tensor, Tensor]:
     scan = np.load(data / "rooms.npz")
-    xyz, clouds = torch.from_numpy(scan["xyz"]), pa.ptr_from_offset(torch.tensor(scan["offset"]))
-    row, col, rel = stratified_edges(xyz, clouds, size=0.16, stride=8, step=0.01)
-    print(f"room-1: {len(xyz):,} points, {len(row):,} edges")
+    return torch.from_numpy(scan["xyz"]), pa.ptr_from_offset(torch.tensor(scan["offset"]))
+
+
+@functools.cache
+def room_graph(data: Path, device: str, stage: int = 1) -> tuple[Tensor, ...]:
+    """Return room-1 or room-3 as (ptr, row, col, rel)."""
+    xyz, clouds = _rooms(data)
+    for _ in range(stage - 1):
+        samples, clouds = farthest_samples(xyz, clouds, 4)
+        xyz = xyz[samples]
+    zoom = 2 ** (stage - 1)
+    row, col, rel = stratified_edges(xyz, clouds, size=0.16 * zoom, stride=8, step=0.01 * zoom)
     return tuple(part.to(device) for part in (pa.ptr_from_batch(row, len(xyz)), row, col, rel))
+
+
+@functools.cache
+def _room_neighbors(data: Path, device: str) -> pa.Graph:
+    xyz, clouds = _rooms(data)
+    return pa.Graph.from_neighbors(nearest_neighbors(xyz.to(device), clouds, 16))
 
 
 def _floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -46,7 +60,7 @@ def _floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Ten
 
 
 def _room_arguments(operator: str, data: Path, device: str) -> tuple[Any, ...]:
-    ptr, row, col, rel = _room_graph(data, device)
+    ptr, row, col, rel = room_graph(data, device)
     q, k = (_floats(device, len(ptr) - 1, HEADS, CHANNELS) for _ in range(2))
     tables = [_floats(device, TABLE_ROWS, HEADS, CHANNELS, 3) for _ in range(2)]
     weight = _floats(device, len(row), HEADS)
@@ -57,6 +71,67 @@ def _room_arguments(operator: str, data: Path, device: str) -> tuple[Any, ...]:
         "attention_fusion_step": (weight, k, row, col),
         "edge_softmax": (weight, ptr),
     }[operator]
+
+
+def _attention_arguments(
+    graph: pa.Graph, heads: int, channels: int = CHANNELS, dtype: torch.dtype = torch.float32
+) -> tuple[Any, ...]:
+    """A graph with ``rel`` gets the three vector tables."""
+    floats = functools.partial(_floats, graph.ptr.device.type, dtype=dtype)
+    features = (floats(len(graph.ptr) - 1, heads, channels) for _ in range(3))
+    tables = (floats(3, TABLE_ROWS, heads, channels) for _ in range(3) if graph.rel is not None)
+    return *features, graph.ptr, graph.index, graph.rel, *tables
+
+
+def _stratified_arguments(
+    stage: int, dtype: torch.dtype, data: Path, device: str
+) -> tuple[Any, ...]:
+    ptr, _, col, rel = room_graph(data, device, stage)
+    return _attention_arguments(pa.Graph(ptr, col, rel), HEADS * 2 ** (stage - 1), dtype=dtype)
+
+
+def _nearest_arguments(channels: int, data: Path, device: str) -> tuple[Any, ...]:
+    return _attention_arguments(_room_neighbors(data, device), HEADS, channels)
+
+
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, index: Tensor, *__: Any) -> Tensor:
+    """The formula for equally many keys in each row, which needs no segment sums."""
+    index = index.view(len(q), -1)
+    weight = ((q[:, None] * k[index]).sum(-1) * q.shape[2] ** -0.5).softmax(1)
+    return (weight[..., None] * v[index]).sum(1)
+
+
+def _uneven_arguments(kind: str, with_tables: bool, device: str) -> tuple[Any, ...]:
+    """100,000 rows and 2.1 million random keys."""
+    rows = 100_000
+    degrees = torch.full((rows,), 21, device=device)
+    if kind == "hub row":
+        degrees -= 1
+        degrees[rows // 2] += rows
+    ptr = pa.ptr_from_offset(degrees.cumsum(0))
+    index = torch.randint(rows, (21 * rows,), device=device, dtype=torch.int32)
+    if kind == "hub key":
+        index[::21] = rows // 2
+    rel = torch.randint(TABLE_ROWS, (len(index), 3), device=device, dtype=torch.int32)
+    return _attention_arguments(pa.Graph(ptr, index, rel if with_tables else None), HEADS)
+
+
+def _attention_cases(data: Path, device: str) -> Iterator[Case]:
+    bind, case = functools.partial, functools.partial(Case, "neighbor_attention")
+    for workload, stage, dtype in (
+        ("room-1", 1, torch.float32),
+        ("room-1, bfloat16", 1, torch.bfloat16),
+        ("room-3", 3, torch.float32),
+    ):
+        yield case(workload, bind(_stratified_arguments, stage, dtype, data, device))
+    for channels in (16, 32, 64):
+        arguments = bind(_nearest_arguments, channels, data, device)
+        yield case(f"room-knn, D = {channels}", arguments)
+        yield case(f"room-knn, D = {channels}, dense peer", arguments, formula=_dense_attention)
+    for with_tables in (True, False):
+        for kind in ("even", "hub row", "hub key"):
+            workload = f"random, {kind}" + ("" if with_tables else ", no tables")
+            yield case(workload, bind(_uneven_arguments, kind, with_tables, device))
 
 
 def _index_mul_arguments(dtype: torch.dtype, device: str) -> tuple[Any, ...]:
@@ -85,7 +160,8 @@ def _fuse_all_arguments(device: str) -> tuple[Any, ...]:
 
 
 def cases(data: Path, device: str) -> Iterator[Case]:
-    """Yield every case; those on room-1 read ``rooms.npz`` from the folder ``data``."""
+    """Yield every case; those on the rooms read ``rooms.npz`` from the folder ``data``."""
+    yield from _attention_cases(data, device)
     bind = functools.partial
     for operator in (
         "dot_prod_with_idx_v3",

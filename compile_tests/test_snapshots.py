@@ -6,6 +6,7 @@ released schema may only gain trailing arguments with defaults.
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from compile_tests.programs import Call, export
 from tests.test_registration import registered_operators
@@ -25,6 +26,7 @@ _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
 _grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask) -> Tensor
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
+_neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
 attention_relation_step(Tensor query, Tensor key, Tensor weight, Tensor index_target, Tensor index_refer) -> Tensor
 attention_step2_with_rel_pos_value_v2(Tensor attn, Tensor v, Tensor index0_offsets, SymInt n_max, Tensor index1, Tensor table, Tensor rel_idx) -> Tensor
@@ -39,6 +41,7 @@ fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tens
 grid_bias(Tensor logits, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask=None) -> Tensor
 index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
 index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
+neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
 ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor
 ptr_from_offset(Tensor offset) -> Tensor
 relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
@@ -51,7 +54,7 @@ def our_calls(program):
     """Our operators in a graph, with their results' types; stock ones vary with the version."""
     for node in program.graph.nodes:
         if str(node.target).startswith("torch_pointattn."):
-            result = node.meta["val"]
+            result, *_ = tree_leaves(node.meta["val"])
             sizes = ", ".join(str(n) if isinstance(n, int) else "?" for n in result.shape)
             yield f"{node.target._opname} -> {str(result.dtype).removeprefix('torch.')}[{sizes}]"
 
@@ -70,6 +73,7 @@ edge_aggregate -> float32[?, 3, 16]
 edge_table_dot -> float32[?, 3]
 edge_table_aggregate -> float32[?, 3, 16]
 edge_softmax -> float32[?, 3]
+neighbor_attention -> float32[?, 3, 16]
 index_mul -> float32[?, 3, 16]
 grid_bias -> float32[?, 56, 330]
 ptr_from_offset -> int32[?]

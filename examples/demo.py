@@ -11,18 +11,19 @@ from torch import Tensor
 from torch.export import Dim
 from tqdm import tqdm
 
+import torch_pointattn as pa
 from examples.neighbors import prepare
 from examples.network import GroundNet
 from examples.scenes import Scene, generated_split, isprs_split
 
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+Inputs = tuple[Tensor, pa.Graph]
 Example = tuple[Scene, Inputs]
 
 
 def train(model: GroundNet, examples: list[Example], steps: int) -> None:
     """Take one scene a step; a single compiled graph serves all their sizes."""
-    for _, inputs in examples:
-        for tensor in inputs:
+    for _, (features, graph) in examples:
+        for tensor in (features, graph.ptr, graph.index, graph.rel):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
     compiled = torch.compile(model, fullgraph=True)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
@@ -42,7 +43,7 @@ def train(model: GroundNet, examples: list[Example], steps: int) -> None:
 def export(model: GroundNet, inputs: Inputs, path: Path) -> None:
     """Write an AOTInductor package that takes any number of points and edges."""
     points, edges = Dim("points", min=2), Dim("edges")
-    sizes = ({0: points}, {0: points + 1}, {0: edges}, {0: edges})
+    sizes = {0: points}, [{0: points + 1}, {0: edges}, {0: edges}]
     program = torch.export.export(model, inputs, dynamic_shapes=sizes)
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 

@@ -7,6 +7,8 @@ sizes. Those are mostly ground, so even the middle of a large roof sees how high
 import torch
 from torch import Tensor
 
+import torch_pointattn as pa
+
 NEAREST = 10
 CELLS = (4.0, 12.0, 36.0)  # metres
 PER_CELL_SIZE = 6
@@ -34,8 +36,8 @@ def _lowest_per_cell(xyz: Tensor, size: float) -> Tensor:
     return upwards[first]
 
 
-def prepare(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return ``(features, ptr, col, rel)``, made of heights and distances but no bearings."""
+def prepare(xyz: Tensor) -> tuple[Tensor, pa.Graph]:
+    """Return features and a graph, made of heights and distances but no bearings."""
     xy, z = xyz[:, :2], xyz[:, 2]
     groups = [_nearest(xy, torch.arange(len(xyz), device=xyz.device), NEAREST)]
     groups += [_nearest(xy, _lowest_per_cell(xyz, size), PER_CELL_SIZE) for size in CELLS]
@@ -51,6 +53,6 @@ def prepare(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         middle + 5 * (5 * height / (distance + 0.5)).asinh(),
         torch.arange(col.shape[1], device=xyz.device).expand(col.shape),
     ]
-    rel = torch.stack(axes, 2).clamp(0, TABLE_ROWS - 1).to(torch.uint8).view(-1, AXES)
-    ptr = torch.arange(0, col.numel() + 1, col.shape[1], dtype=torch.int32, device=xyz.device)
-    return (2 * torch.stack(summaries, 1)).asinh() / 2, ptr, col.flatten().int(), rel
+    rel = torch.stack(axes, 2).clamp(0, TABLE_ROWS - 1).to(torch.uint8)
+    graph = pa.Graph.from_neighbors(col.int(), rel=rel)
+    return (2 * torch.stack(summaries, 1)).asinh() / 2, graph

@@ -1,4 +1,4 @@
-"""A small point transformer whose attention is a chain of edge operators."""
+"""A small point transformer built on ``neighbor_attention``."""
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,10 @@ class Block(nn.Module):
             nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
         )
 
-    def forward(self, x: Tensor, ptr: Tensor, row: Tensor, col: Tensor, rel: Tensor) -> Tensor:
+    def forward(self, x: Tensor, graph: pa.Graph) -> Tensor:
         q, k, v = self.qkv(x).view(-1, 3, HEADS, CHANNELS).unbind(1)
-        logits = pa.edge_dot(q, k, row, col) + pa.edge_table_dot(q, self.table_q, row, rel)
-        weight = pa.edge_softmax(logits * CHANNELS**-0.5, ptr)
-        values = pa.edge_aggregate(weight, v, row, col, x.shape[0])
-        positions = pa.edge_table_aggregate(weight, self.table_v, row, rel, x.shape[0])
-        return x + self.mix(x + (values + positions).flatten(1))
+        out = pa.neighbor_attention(q, k, v, graph, table_q=self.table_q, table_v=self.table_v)
+        return x + self.mix(x + out.flatten(1))
 
 
 class GroundNet(nn.Module):
@@ -38,9 +35,8 @@ class GroundNet(nn.Module):
         self.blocks = nn.ModuleList(Block() for _ in range(depth))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 1))
 
-    def forward(self, features: Tensor, ptr: Tensor, col: Tensor, rel: Tensor) -> Tensor:
-        row = pa.batch_from_ptr(ptr, col.shape[0])
+    def forward(self, features: Tensor, graph: pa.Graph) -> Tensor:
         x = self.embed(features)
         for block in self.blocks:
-            x = block(x, ptr, row, col, rel)
+            x = block(x, graph)
         return self.head(x).squeeze(1)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_pointattn import reference
 from torch_pointattn._compare import (
     TOLERANCE,
     find_operator,
+    find_reference,
     output_and_gradients,
     place,
     relative_error,
@@ -29,7 +29,8 @@ NATIVE_EDGE = ("edge_dot", "edge_aggregate", "edge_table_dot", "edge_table_aggre
 LISTS = tuple(name for name in OPERATORS if name not in GRID)
 FLOATING = tuple(name for name in OPERATORS if name not in PTR)
 EDGE = tuple(name for name in LISTS if name not in PTR)
-NATIVE = (*NATIVE_EDGE, "edge_softmax", "index_mul")
+ATTENTION = ("neighbor_attention",)
+NATIVE = (*NATIVE_EDGE, *ATTENTION, "edge_softmax", "index_mul")
 
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
 
@@ -92,7 +93,7 @@ class Sample:
 
     def expected(self, args):
         """The reference's output and gradients, in float64 on the CPU."""
-        formula = getattr(reference, self.operator)
+        formula = find_reference(self.operator)
         return output_and_gradients(formula, place(args, "cpu", torch.float64))
 
 
@@ -114,7 +115,7 @@ def _rows():
     yield "many_rows", (*PTR, "edge_softmax"), dict(queries=90_001, edges=70_003)
     yield "one_long_row", LISTS, dict(order="one_row", edges=30_001)
     yield "one_popular_key", EDGE, dict(order="one_key", queries=700, edges=5003)
-    yield "missing", NATIVE_EDGE, dict(missing=True, edges=2003)
+    yield "missing", NATIVE_EDGE + ATTENTION, dict(missing=True, edges=2003)
     for heads, channels in (
         (1, 1),
         (4, 8),
@@ -128,9 +129,11 @@ def _rows():
     ):
         yield f"{heads}x{channels}", NATIVE, dict(heads=heads, channels=channels)
 
-    yield "uint8_rel", TABLE, dict(rel_dtype=torch.uint8, table_rows=256, edges=2003)
+    yield "uint8_rel", TABLE + ATTENTION, dict(rel_dtype=torch.uint8, table_rows=256, edges=2003)
     for axes, rows in ((1, 1), (2, 64), (3, 255), (9, 5), (64, 2), (3, 257), (2, 5000)):
         yield f"table_{axes}x{rows}", TABLE, dict(axes=axes, table_rows=rows, missing=True)
+
+    yield from _attention_rows()
 
     for mask in (None, "QK", "B1K", "BQ1", "K", "111"):
         yield f"mask_{mask}", GRID, dict(mask=mask)
@@ -143,6 +146,43 @@ def _rows():
         name = "keys_" + "x".join(map(str, k_shape))
         yield name, GRID, dict(k_shape=k_shape, mask=None)
     yield "long_masked_lines", GRID, dict(k_shape=(2, 2, 53))
+
+
+def _attention_rows():
+    """Between them, these reach each way of reading tables, and each size of a CUDA team."""
+    vectors = ("table_q", "table_k", "table_v")
+    for name, changes in {
+        "plain": dict(terms=(), missing=True),
+        "biases": dict(terms=("table_bias", "bias"), missing=True),
+        "scale": dict(scale=-0.37),
+        "no_keys": dict(keys=0, edges=0),
+        "no_queries": dict(queries=0, edges=0),
+        "no_table_rows": dict(table_rows=0, edges=0),
+        "long_rows": dict(queries=40, keys=300, edges=10_300, missing=True),
+        "wide_long_rows": dict(queries=3, edges=1200, heads=2, channels=132),
+        "wide_plain": dict(terms=(), heads=1, channels=200),
+        "many_heads": dict(heads=150, channels=4),
+        "short_rows": dict(queries=12_000, keys=9000, edges=30_000, heads=12, terms=vectors),
+        "middling_rows": dict(queries=6000, edges=36_000, heads=12, channels=8, terms=()),
+        "popular_key": dict(order="one_key", queries=2000, keys=900, edges=20_003, missing=True),
+        "table_1x1": dict(axes=1, table_rows=1, terms=vectors[1:]),
+        "long_bias_table": dict(table_rows=40_000, heads=1, edges=2003, terms=("table_bias",)),
+    }.items():
+        yield name, ATTENTION, changes
+    for axes, rows, channels in (
+        (1, 5, 16),
+        (2, 64, 16),
+        (3, 64, 16),
+        (3, 64, 32),
+        (3, 64, 64),
+        (3, 16, 128),
+        (3, 128, 16),
+        (4, 32, 16),
+        (9, 64, 16),
+        (2, 5000, 16),
+    ):
+        changes = dict(axes=axes, table_rows=rows, channels=channels, edges=2003, missing=True)
+        yield f"table_{axes}x{rows}x{channels}", ATTENTION, changes
 
 
 SAMPLES = {

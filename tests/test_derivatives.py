@@ -8,8 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tests.samples import FLOATING, TINY, Sample
-from torch_pointattn import reference
-from torch_pointattn._compare import differentiable
+from torch_pointattn._compare import differentiable, find_reference
 
 each_operator = pytest.mark.parametrize("operator", FLOATING)
 ATOMICS = 1e-12  # the order of a sum may change between two runs on a GPU
@@ -31,7 +30,7 @@ def tiny(operator, device, sizes=TINY):
     """Return our function, the reference and their floating arguments."""
     sample = Sample(operator, sizes)
     args = sample.arguments(device, torch.float64)
-    formula = getattr(reference, operator)
+    formula = find_reference(operator)
     return of_floats(sample.function, args), of_floats(formula, args), tuple(differentiable(args))
 
 
@@ -47,7 +46,9 @@ def test_gradgradcheck(operator, device):
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True, nondet_tol=ATOMICS)
 
 
-@pytest.mark.parametrize("operator", ["index_mul", "edge_softmax", "edge_table_dot", "grid_bias"])
+@pytest.mark.parametrize(
+    "operator", ["index_mul", "edge_softmax", "edge_table_dot", "grid_bias", "neighbor_attention"]
+)
 def test_third_derivative(operator, device):
     function, _, inputs = tiny(operator, device)
 

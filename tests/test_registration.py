@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
 from tests.process import run_python
@@ -26,7 +27,7 @@ def registered_operators():
 def test_every_public_operator_has_samples_and_a_reference():
     public = {name for name in registered_operators() if not name.startswith("_")}
     assert public == set(OPERATORS) == set(reference.__all__)
-    assert set(pa.__all__) <= public
+    assert set(pa.__all__) - {"Graph"} <= public
 
 
 @samples("typical", "transposed", "no_edges", "no_batch")
@@ -48,7 +49,13 @@ class PrivateCalls(TorchDispatchMode):
 @pytest.mark.parametrize("name", [name for name in registered_operators() if name.startswith("_")])
 def test_opcheck_of_private_operator(name, device):
     with PrivateCalls() as seen:
-        for operator in ("edge_table_dot", "edge_softmax", "index_mul", "fuse_all_2d"):
+        for operator in (
+            "edge_table_dot",
+            "edge_softmax",
+            "index_mul",
+            "fuse_all_2d",
+            "neighbor_attention",
+        ):
             sample = Sample(operator, TINY)
             args = sample.arguments(device)
             loss, leaves = sample.function(*args).square().sum(), differentiable(args)
@@ -68,7 +75,7 @@ def test_dropped_output_is_freed_at_once(sample):
 def test_inference_mode(sample, device):
     args = sample.arguments(device)
     with torch.inference_mode():
-        output = sample.overload(*args)
+        output, *_ = tree_leaves(sample.overload(*args))
     torch.testing.assert_close(output, sample.function(*args))
 
 

@@ -2,14 +2,17 @@
 
 from torch_pointattn.ops import _legacy  # noqa: F401
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
+from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._grid import grid_bias
 from torch_pointattn.ops._index_mul import index_mul
+from torch_pointattn.ops._neighbor_attention import neighbor_attention
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
 from torch_pointattn.ops._softmax import edge_softmax
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Graph",
     "batch_from_ptr",
     "edge_aggregate",
     "edge_dot",
@@ -18,6 +21,7 @@ __all__ = [
     "edge_table_dot",
     "grid_bias",
     "index_mul",
+    "neighbor_attention",
     "ptr_from_batch",
     "ptr_from_offset",
 ]

@@ -5,10 +5,11 @@ import sys
 import torch
 
 import torch_pointattn
-from torch_pointattn import _libraries, reference
+from torch_pointattn import _libraries
 from torch_pointattn._compare import (
     TOLERANCE,
     find_operator,
+    find_reference,
     output_and_gradients,
     place,
     relative_error,
@@ -32,7 +33,7 @@ def _describe(device: torch.device) -> str:
 
 def _check(name: str, device: torch.device) -> tuple[bool, str]:
     args = place(draw_arguments(name, Sizes(mask=None)), device, torch.float32)
-    expected = output_and_gradients(getattr(reference, name), place(args, "cpu", torch.float64))
+    expected = output_and_gradients(find_reference(name), place(args, "cpu", torch.float64))
     try:
         actual = output_and_gradients(find_operator(name), args)
     except RuntimeError as failure:

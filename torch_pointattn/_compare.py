@@ -8,15 +8,35 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_pointattn
+from torch_pointattn import Graph, reference
+from torch_pointattn._inputs import TERMS
 
 # The largest error allowed, as a share of a tensor's largest magnitude. For the half types it is a
 # few roundings: composites round their intermediate results.
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-11}
 
 
+def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Let a function that takes a graph be called as its registered operator is."""
+    if getattr(function, "__name__", None) != "neighbor_attention":
+        return function
+
+    def neighbor_attention(*args: Any) -> Tensor:
+        options = dict(zip((*TERMS, "scale"), args[6:], strict=False))
+        return function(*args[:3], Graph(*args[3:6]), **options)
+
+    return neighbor_attention
+
+
 def find_operator(name: str) -> Callable[..., Tensor]:
     """Return the public function, or the registered operator where there is none."""
-    return getattr(torch_pointattn, name, None) or getattr(torch.ops.torch_pointattn, name)
+    function = getattr(torch_pointattn, name, None) or getattr(torch.ops.torch_pointattn, name)
+    return _with_schema_arguments(function)
+
+
+def find_reference(name: str) -> Callable[..., Tensor]:
+    """Return the twin in stock PyTorch of ``find_operator(name)``."""
+    return _with_schema_arguments(getattr(reference, name))
 
 
 def place(args: Sequence[Any], device: torch.device | str, dtype: torch.dtype) -> Any:

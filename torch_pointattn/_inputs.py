@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+TERMS = ("table_q", "table_k", "table_v", "table_bias", "bias")  # attention's optional ones
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -24,6 +26,8 @@ class Sizes:
     missing: bool = False  # whether some point indices are -1, where the operator allows that
     index_dtype: torch.dtype = torch.int32
     rel_dtype: torch.dtype = torch.int32
+    terms: tuple[str, ...] = TERMS
+    scale: float | None = None
     batch: int = 6
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
     k_shape: tuple[int, ...] = (3, 2, 8)
@@ -97,6 +101,15 @@ def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
     return logits, *rel, *q_shape, *k_shape, mask
 
 
+def _neighbor_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    features = draw.points(s.queries), draw.points(s.keys), draw.points(s.keys)
+    graph = draw.ptr(), draw.gaps(draw.col(s.keys)), draw.rel()
+    tables = [draw.table() / 2 for _ in range(3)]
+    terms = *tables, draw.floats(s.axes, s.table_rows, s.heads), draw.weights()
+    chosen = (term if name in s.terms else None for name, term in zip(TERMS, terms, strict=True))
+    return *features, *graph, *chosen, s.scale
+
+
 def _fuse_all_2d(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     logits, rel, q_shape, k_shape, mask = draw.grid(2)
     q, k = (draw.floats(s.batch, cells, s.channels) for cells in logits.shape[1:])
@@ -113,6 +126,7 @@ _RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
         *(d.weights(), d.table(), d.gaps(d.row()), d.rel(), s.queries),
     ),
     "edge_softmax": lambda d, s: (3 * d.weights(), d.ptr()),
+    "neighbor_attention": _neighbor_attention,
     "index_mul": lambda d, s: (d.points(s.queries), d.points(s.edges), d.row()),
     "grid_bias": lambda d, s: d.grid(s.axes),
     "ptr_from_offset": lambda d, s: (d.ptr()[1:].clone(),),

@@ -4,9 +4,6 @@
 namespace pointattn {
 namespace {
 
-template <int64_t kValue>
-using Constant = std::integral_constant<int64_t, kValue>;
-
 // Calls f(D, A), with constants for the usual sizes, whose inner loops then disappear.
 template <typename F>
 void dispatch_sizes(int64_t channels, int64_t axes, F f) {

@@ -13,13 +13,6 @@ constexpr int kHeld = 4;
 constexpr int kMeanPerLane = 8;
 constexpr int kMaxPerLane = 128;
 
-struct Max {
-  template <typename A>
-  __device__ A operator()(A a, A b) const {
-    return fmax(a, b);
-  }
-};
-
 struct Group {
   int size;
 

@@ -31,12 +31,14 @@ class Derivatives:
         jvp: ``(tangents, *kept)`` gives the tangents of the outputs.
         keep: ``(output, *args)`` gives what the two rules need; by default, the arguments.
         fill_missing: whether absent gradients and tangents arrive as zeros rather than ``None``.
+        constant_outputs: the positions of floating outputs that take no gradient.
     """
 
     backward: Callable[..., tuple[Any, ...]]
     jvp: Callable[..., Any]
     keep: Callable[..., tuple[Any, ...]] = lambda output, *args: args
     fill_missing: bool = True
+    constant_outputs: Sequence[int] = ()
 
 
 def bilinear_jvp(op: OpOverload, first: Sequence[int], second: Sequence[int]) -> Callable[..., Any]:
@@ -98,6 +100,8 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
         output = run()
         ctx.layout = layout
         ctx.set_materialize_grads(rules.fill_missing)
+        if rules.constant_outputs:
+            ctx.mark_non_differentiable(*(output[i] for i in rules.constant_outputs))
         _keep(ctx, rules.keep(output, *args))
         return tuple(output) if returns_list else output
 

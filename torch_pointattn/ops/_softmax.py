@@ -48,7 +48,10 @@ def _double_backward(
     return _backward(grad_grad, out, ptr) if needs[0] else None, grad_out
 
 
-def _backward_jvp(tangents: Sequence[Tensor], grad: Tensor, out: Tensor, ptr: Tensor) -> Tensor:
+def softmax_backward_jvp(
+    tangents: Sequence[Tensor], grad: Tensor, out: Tensor, ptr: Tensor
+) -> Tensor:
+    """Return the change of ``_edge_softmax_backward`` along the tangents of grad and out."""
     d_grad, d_out = tangents[:2]
     centred = grad - _row_sums(out * grad, ptr)
     return _backward(d_grad, out, ptr) + d_out * centred - out * _row_sums(d_out * grad, ptr)
@@ -67,5 +70,5 @@ register(
 register(
     _backward,
     fake=lambda grad, out, ptr: out.new_empty(out.shape),
-    derivatives=Derivatives(_double_backward, _backward_jvp),
+    derivatives=Derivatives(_double_backward, softmax_backward_jvp),
 )

@@ -4,6 +4,7 @@ They serve the tests, the benchmarks and the self-check, and are never a fallbac
 They assume valid input.
 """
 
+from torch_pointattn.reference._attention import neighbor_attention
 from torch_pointattn.reference._edge import (
     edge_aggregate,
     edge_dot,
@@ -40,6 +41,7 @@ __all__ = [
     "grid_bias",
     "index_mul",
     "index_mul_2d",
+    "neighbor_attention",
     "ptr_from_batch",
     "ptr_from_offset",
     "relative_positioning_2d",

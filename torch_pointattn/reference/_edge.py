@@ -17,24 +17,24 @@ def sum_rows(terms: Tensor, row: Tensor, num_rows: int) -> Tensor:
     return terms.new_zeros(num_rows, *terms.shape[1:]).index_add(0, row.long(), terms)
 
 
-def _padded(x: Tensor) -> Tensor:
+def padded(x: Tensor) -> Tensor:
     """Append a row of zeros, which index -1 then picks."""
     return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
 
 
 def edge_dot(q: Tensor, k: Tensor, row: Tensor, col: Tensor) -> Tensor:
     """(N, H, D), (M, H, D), (E,), (E,) -> (E, H)."""
-    return (_padded(q)[row] * _padded(k)[col]).sum(-1)
+    return (padded(q)[row] * padded(k)[col]).sum(-1)
 
 
 def edge_aggregate(weight: Tensor, v: Tensor, row: Tensor, col: Tensor, num_rows: int) -> Tensor:
     """(E, H), (M, H, D), (E,), (E,) -> (num_rows, H, D)."""
-    return sum_rows(weight[..., None] * _padded(v)[col], row + 1, num_rows + 1)[1:]
+    return sum_rows(weight[..., None] * padded(v)[col], row + 1, num_rows + 1)[1:]
 
 
 def edge_table_dot(x: Tensor, table: Tensor, index: Tensor, rel: Tensor) -> Tensor:
     """(N, H, D), (A, L, H, D), (E,), (E, A) -> (E, H)."""
-    return (_padded(x)[index] * look_up(table, rel)).sum(-1)
+    return (padded(x)[index] * look_up(table, rel)).sum(-1)
 
 
 def edge_table_aggregate(

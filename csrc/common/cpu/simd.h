@@ -1,4 +1,4 @@
-// Vectors for the CPU kernels. Each cpu.cpp is compiled once per instruction set, with
+// Vectors for the CPU kernels. Their files are compiled once per instruction set, with
 // POINTATTN_TARGET naming it; the inline namespace keeps the copies apart.
 #pragma once
 
@@ -26,6 +26,10 @@ constexpr int kVectorBytes = kTarget == Target::avx512 ? 64 : kTarget == Target:
 // Elements of T that one register holds once they are widened to Acc<T>.
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
+
+// A size that is known when compiling, and so lets a loop disappear.
+template <int64_t kValue>
+using Constant = std::integral_constant<int64_t, kValue>;
 
 template <typename T, int N>
 struct VectorType {

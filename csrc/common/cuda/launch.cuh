@@ -32,15 +32,29 @@ class Launcher {
                   const Arguments&... arguments) const {
     if (blocks == 0) return;
     if (blocks > INT32_MAX) check_cuda(cudaErrorInvalidConfiguration);
-    if (shared_bytes > 48 << 10) {
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
-    }
+    allow_shared(kernel, shared_bytes);
     kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream_>>>(arguments...);
     check_cuda(cudaGetLastError());
   }
 
+  // How many blocks of a kernel the whole GPU runs at once.
+  template <typename Kernel>
+  int resident_blocks(Kernel kernel, int threads, size_t shared_bytes) const {
+    allow_shared(kernel, shared_bytes);
+    int blocks = 0;
+    check_cuda(
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+    return blocks * attribute(cudaDevAttrMultiProcessorCount);
+  }
+
  private:
+  template <typename Kernel>
+  void allow_shared(Kernel kernel, size_t shared_bytes) const {
+    if (shared_bytes <= 48 << 10) return;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
+  }
+
   int device_;
   torch::stable::accelerator::DeviceGuard guard_;
   cudaStream_t stream_;

@@ -50,18 +50,25 @@ __device__ __forceinline__ Pack<T, V> load(const T* source) {
   }
 }
 
+// base + a * b in one instruction. The compiler alone would sometimes multiply in 64 bits.
+__device__ __forceinline__ uint64_t add_product(uint64_t base, uint32_t a, uint32_t b) {
+  uint64_t sum;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(a), "r"(b), "l"(base));
+  return sum;
+}
+
 // One pack of columns in each row of a tensor, addressed by a single multiply-add.
 template <typename T, int V, Reuse reuse = Reuse::normal>
 class Column {
  public:
   __device__ Column(Rows<T> rows, int column, int64_t first_row = 0)
-      : first_(reinterpret_cast<const char*>(rows[first_row] + column)),
+      : first_(reinterpret_cast<uint64_t>(rows[first_row] + column)),
         stride_(static_cast<uint32_t>(rows.stride * sizeof(T))) {
     asm("" : "+l"(first_), "+r"(stride_));  // keeps the compiler from redoing this for each row
   }
 
   __device__ __forceinline__ Pack<T, V> operator[](uint32_t row) const {
-    return load<V, reuse>(reinterpret_cast<const T*>(first_ + uint64_t{row} * stride_));
+    return load<V, reuse>(reinterpret_cast<const T*>(add_product(first_, row, stride_)));
   }
 
   // Row -1 reads as zeros.
@@ -72,7 +79,7 @@ class Column {
   }
 
  private:
-  const char* first_;
+  uint64_t first_;
   uint32_t stride_;
 };
 
@@ -86,7 +93,18 @@ __device__ __forceinline__ Pack<To, V> convert(const Pack<From, V>& pack) {
 
 template <typename T, int V>
 __device__ __forceinline__ Pack<Acc<T>, V> widen(const Pack<T, V>& pack) {
-  return convert<Acc<T>>(pack);
+  if constexpr (std::is_same_v<T, BFloat16> && V % 2 == 0) {
+    // One instruction per element, where the plain conversion takes two for every other one.
+    const auto pairs = same_bits<Pack<uint32_t, V / 2>>(pack);
+    Pack<float, V> result;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      result[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    }
+    return result;
+  } else {
+    return convert<Acc<T>>(pack);
+  }
 }
 
 // Rounds to T and stores an output that this kernel does not read again.
@@ -137,6 +155,21 @@ __device__ __forceinline__ A sum_lanes(const Pack<A, V>& pack) {
   for (int i = 1; i < V; ++i) sum += pack[i];
   return sum;
 }
+
+// sum + dot(a, b), rounded in the same way wherever it is inlined.
+template <typename A, int V>
+__device__ __forceinline__ A add_dot(A sum, const Pack<A, V>& a, const Pack<A, V>& b) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) sum = fma(a[i], b[i], sum);
+  return sum;
+}
+
+struct Max {
+  template <typename A>
+  __device__ A operator()(A a, A b) const {
+    return fmax(a, b);
+  }
+};
 
 struct Plus {
   template <typename A>
