@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,21 @@ def device(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(params=[pytest.param("cuda", marks=_NEEDS_GPU)])
 def cuda(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def scans() -> Path:
+    """The folder with rooms.npz, which is not distributed."""
+    folder = Path(os.environ.get("TORCH_POINTATTN_DATA", "data"))
+    if not (folder / "rooms.npz").exists():
+        pytest.skip(f"no rooms.npz in {folder}; set TORCH_POINTATTN_DATA")
+    return folder
+
+
+@pytest.fixture(params=["atomic", "deterministic"])
+def either_mode(request: pytest.FixtureRequest) -> None:
+    if request.param == "deterministic":
+        request.getfixturevalue("deterministic")
 
 
 @pytest.fixture

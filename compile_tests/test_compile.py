@@ -8,7 +8,7 @@ import torch
 import torch_pointattn as pa
 from compile_tests.programs import OTHER, TRACED, arguments, each_operator
 from tests.samples import SAMPLES, assert_matches, samples
-from torch_pointattn._compare import find_operator, output_and_gradients
+from torch_pointattn._compare import find_operator, output_and_gradients, place
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -82,3 +82,37 @@ def test_func_grad_inside_the_graph(device):
 
     args = [arg.detach() for arg in attention_arguments(device)]
     assert_same_as_eager(compiled(gradient, backend="aot_eager"), gradient, args)
+
+
+@pytest.mark.parametrize("source", ["neighbors", "edges", "pruned edges"])
+def test_graph_built_inside(source, device):
+    def attend(x, table, index, rel):
+        if source == "neighbors":
+            graph = pa.Graph.from_neighbors(index, rel=rel)
+        else:
+            row, col, rel = index.flatten().flip(0), index.flatten(), rel.flatten(0, 1)
+            if source == "pruned edges":
+                kept = (col % 3 > 0).nonzero()[:, 0]
+                row, col, rel = row[kept], col[kept], rel[kept]
+            graph = pa.Graph.from_edges(row, col, x.shape[0], rel=rel)
+        return pa.neighbor_attention(*x.unbind(1), graph, table_k=table)
+
+    def inputs(points):
+        torch.manual_seed(0)
+        x, table = torch.randn(points, 3, 2, 16), torch.randn(4, 7, 2, 16)
+        index, rel = torch.randint(points, (points, 5)), torch.randint(7, (points, 5, 4))
+        return place((x, table, index, rel), device, torch.float32)
+
+    function = compiled(attend, dynamic=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same_as_eager(function, attend, inputs(11))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_as_eager(function, attend, inputs(30))
+
+
+def test_fused_attention_under_autocast(device):
+    sample = SAMPLES["neighbor_attention", "typical"]
+    eager = torch.autocast(device, torch.bfloat16)(sample.function)
+    function, args = compiled(eager), sample.arguments(device)
+    assert function(*args).dtype == torch.bfloat16
+    assert_same_as_eager(function, eager, args, torch.bfloat16)

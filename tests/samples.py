@@ -81,6 +81,10 @@ class Sample:
         return find_operator(self.operator)
 
     @property
+    def formula(self):
+        return find_reference(self.operator)
+
+    @property
     def overload(self):
         return getattr(torch.ops.torch_pointattn, self.operator).default
 
@@ -93,8 +97,7 @@ class Sample:
 
     def expected(self, args):
         """The reference's output and gradients, in float64 on the CPU."""
-        formula = find_reference(self.operator)
-        return output_and_gradients(formula, place(args, "cpu", torch.float64))
+        return output_and_gradients(self.formula, place(args, "cpu", torch.float64))
 
 
 def _rows():

@@ -42,6 +42,7 @@ def first(x):
 to_float, to_double, to_int = torch.Tensor.float, torch.Tensor.double, torch.Tensor.int
 
 STEP2 = "attention_step2_with_rel_pos_value_v2"
+ATTEND = "neighbor_attention"
 PTR = "must hold int32 or int64 boundaries that start at 0, never decrease and end at 211, got"
 OFFSET = "offset must hold the end of each cloud as int32 or int64 that never decrease, got"
 
@@ -71,6 +72,22 @@ BAD_TYPES_AND_SHAPES = [
     ("edge_softmax", "ptr", to_float, f"ptr {PTR} float32"),
     ("edge_softmax", "ptr", given([]), f"ptr {PTR} an empty tensor"),
     ("edge_softmax", "ptr", given([0]), f"ptr {PTR} a single boundary"),
+    (ATTEND, "q", first, "q must have shape (N, H, D), got (3, 16)"),
+    (ATTEND, "q", shorter, "ptr must have shape (23,) to match q, with a leading zero, got (24,)"),
+    (ATTEND, "k", narrower, "k must have shape (M, 3, 16) to match q, got (29, 3, 15)"),
+    (ATTEND, "v", shorter, "v must have shape (29, 3, 16) to match k, got (28, 3, 16)"),
+    (ATTEND, "v", to_double, "v must be float32 like q, got float64"),
+    (ATTEND, "ptr", to_float, f"ptr {PTR} float32"),
+    (ATTEND, "index", to_float, "index must be int32 or int64, got float32"),
+    (ATTEND, "rel", lambda _: None, "table_q needs a graph with rel of shape (211, 3), got None"),
+    (ATTEND, "rel", narrower, "rel must have shape (211, 3) to match index and table_q, got (211,"),
+    (ATTEND, "table_q", narrower, "table_q must have shape (A, L, 3, 16) to match q, got"),
+    (ATTEND, "table_k", shorter, "table_k must have shape (3, 7, 3, 16) to match q and table_q"),
+    (ATTEND, "table_v", to_double, "table_v must be float32 like q, got float64"),
+    (ATTEND, "table_bias", first, "table_bias must have shape (3, 7, 3) to match q and table_q"),
+    (ATTEND, "bias", shorter, "bias must have shape (211, 3) to match index and q, got (210, 3)"),
+    (ATTEND, "bias", to_int, "bias must be float16, bfloat16, float32 or float64, got int32"),
+    (ATTEND, "scale", given(torch.nan), "scale must be finite, got nan"),
     ("index_mul", "x", torch.sum, "x must have shape (N, ...), got ()"),
     ("index_mul", "y", narrower, "y must have shape (E, 3, 16) to match x, got (211, 3, 15)"),
     ("index_mul", "index", shorter, "index must have shape (211,) to match y, got (210,)"),
@@ -113,6 +130,13 @@ BAD_VALUES = [
     ("edge_softmax", "ptr", given([100, 211]), f"ptr {PTR} ptr[0] = 100; ptr_from_offset adds"),
     ("edge_softmax", "ptr", given([0, 9, 8, 211]), f"ptr {PTR} ptr[2] = 8 after 9"),
     ("edge_softmax", "ptr", put(-1, 210), f"ptr {PTR} ptr[23] = 210 at the end"),
+    (ATTEND, "index", put(5, 29), "index must be -1 or in [0, 29), got 29 at index[5]"),
+    (ATTEND, "index", put(5, -2), "index must be -1 or in [0, 29), got -2 at index[5]"),
+    (ATTEND, "index", wide(210, 2**32), "index must be -1 or in [0, 29), got 4294967296 at"),
+    (ATTEND, "rel", put((9, 2), 7), "rel must be in [0, 7), got 7 at rel[9, 2]"),
+    (ATTEND, "rel", wide((9, 0), 2**32), "rel must be in [0, 7), got 4294967296 at rel[9, 0]"),
+    (ATTEND, "ptr", put(3, 0), f"ptr {PTR} ptr[3] = 0 after"),
+    (ATTEND, "ptr", put(-1, 212), f"ptr {PTR} ptr[23] = 212 at the end"),
     ("index_mul", "index", put(3, -1), "index must be in [0, 23), got -1 at index[3]"),
     ("ptr_from_offset", "offset", given([4, 3]), f"{OFFSET} offset[1] = 3 after 4"),
     ("ptr_from_batch", "batch", put(-1, 23), "batch must hold each point's cloud in [0, 23) as"),
@@ -170,6 +194,8 @@ def test_device_side_assertion(number, cuda):
         ("edge_dot", "k"),
         ("edge_softmax", "ptr"),
         ("edge_table_dot", "rel"),
+        (ATTEND, "ptr"),
+        (ATTEND, "table_v"),
         ("grid_bias", "mask"),
         ("dot_prod_with_idx_v3", "index_q_offsets"),
     ],

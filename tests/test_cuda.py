@@ -28,11 +28,8 @@ def test_inputs_written_on_a_side_stream(sample, cuda):
     assert_matches(actual, expected, torch.float64)
 
 
-@pytest.mark.parametrize("mode", ["atomic", "deterministic"])
 @samples("typical")
-def test_graph_capture(sample, cuda, mode, request):
-    if mode == "deterministic":
-        request.getfixturevalue(mode)
+def test_graph_capture(sample, cuda, either_mode):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         args = sample.arguments(cuda, torch.float64)
@@ -74,10 +71,7 @@ def test_aggregate_past_32_bits(big_gpu):
     assert pa.edge_dot(out, v, row, col).item() == 6 * 3 * 64
 
 
-@pytest.mark.parametrize("mode", ["atomic", "deterministic"])
-def test_more_edges_than_one_launch_takes(big_gpu, mode, request):
-    if mode == "deterministic":
-        request.getfixturevalue(mode)
+def test_more_edges_than_one_launch_takes(big_gpu, either_mode):
     edges = 2**26 + 1000
     index = torch.arange(edges, dtype=torch.int32, device=big_gpu) % 1000
     rel = torch.zeros(edges, 1, dtype=torch.uint8, device=big_gpu)
@@ -89,3 +83,41 @@ def test_more_edges_than_one_launch_takes(big_gpu, mode, request):
     assert (out == 5).all()
     assert grad_weight[[0, -1001, -1000, -1], 0].tolist() == [2, 2, 3, 3]
     assert grad_table.flatten().tolist() == [1000, 1000]
+
+
+def test_attention_past_32_bits(big_gpu):
+    """Over 2^31 edges, whose last alone has the second key, table row and a bias."""
+    rows, degree = 2**23 + 1, 256
+    ptr = torch.arange(rows + 1, device=big_gpu) * degree
+    index = torch.zeros(rows * degree, dtype=torch.int32, device=big_gpu)
+    rel = torch.zeros(len(index), 1, dtype=torch.uint8, device=big_gpu)
+    bias = torch.zeros(len(index), 1, dtype=torch.float16, device=big_gpu)
+    index[-1], rel[-1], bias[-1] = 1, 1, 50
+    q = bias.new_zeros(rows, 1, 4)
+    v = q.new_tensor([1, 3]).view(2, 1, 1).repeat(1, 1, 4).requires_grad_()
+    table = torch.tensor([0.0, 4.0], device=big_gpu).view(1, 2, 1, 1).repeat(1, 1, 1, 4)
+    graph = pa.Graph(ptr, index, rel)
+    out = pa.neighbor_attention(q, v, v, graph, table_v=table.requires_grad_(), bias=bias)
+    assert (out[:-1] == 1).all()
+    assert (out[-1] == 7).all()
+    for grad in torch.autograd.grad(out[-2:].sum(), [v, table]):
+        torch.testing.assert_close(grad, torch.ones_like(grad), atol=1e-3, rtol=0)
+
+
+def test_attention_with_rows_past_32_bits(big_gpu):
+    points = 2**25 + 1
+    x = torch.zeros(points, 1, 64, dtype=torch.float16, device=big_gpu)
+    x[-1] = 3
+    graph = pa.Graph.from_neighbors(torch.arange(points, device=big_gpu)[:, None])
+    out = pa.neighbor_attention(x, x, x.detach().requires_grad_(), graph)
+    assert out[-2:, 0, -1].tolist() == [0, 3]
+
+
+def test_graph_from_neighbors_does_not_wait(cuda):
+    index = torch.zeros(5, 3, dtype=torch.int32, device=cuda)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        graph = pa.Graph.from_neighbors(index)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert graph.ptr.tolist() == [0, 3, 6, 9, 12, 15]

@@ -8,7 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tests.samples import FLOATING, TINY, Sample
-from torch_pointattn._compare import differentiable, find_reference
+from torch_pointattn._compare import differentiable
 
 each_operator = pytest.mark.parametrize("operator", FLOATING)
 ATOMICS = 1e-12  # the order of a sum may change between two runs on a GPU
@@ -30,8 +30,11 @@ def tiny(operator, device, sizes=TINY):
     """Return our function, the reference and their floating arguments."""
     sample = Sample(operator, sizes)
     args = sample.arguments(device, torch.float64)
-    formula = find_reference(operator)
-    return of_floats(sample.function, args), of_floats(formula, args), tuple(differentiable(args))
+    return (
+        of_floats(sample.function, args),
+        of_floats(sample.formula, args),
+        tuple(differentiable(args)),
+    )
 
 
 @each_operator

@@ -87,6 +87,13 @@ def test_docstring_examples(module):
     assert doctest.testmod(source, extraglobs={"torch": torch}).failed == 0
 
 
+def test_docstring_examples_of_graph():
+    runner, names = doctest.DocTestRunner(), {"torch": torch, "Graph": pa.Graph}
+    for example in doctest.DocTestFinder().find(pa.Graph, module=False, globs=names):
+        runner.run(example)
+    assert runner.tries > 0 == runner.failures
+
+
 def test_self_check():
     result = run_python("-m", "torch_pointattn", TORCH_POINTATTN_CPU="portable")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -76,8 +76,21 @@ class Graph:
         if rel is not None:
             fits = rel.dim() == 2 and rel.shape[0] == row.shape[0]
             _check_shape("from_edges", "rel", rel, "(E, A) to match row", fits)
+        for name, tensor in (("col", col), ("rel", rel)):
+            if tensor is not None and tensor.device != row.device:
+                where = f"{row.device} like row, got {tensor.device}"
+                raise RuntimeError(f"Graph.from_edges: {name} must be on {where}")
         ascending, order = row.sort(stable=True)
-        ptr = ptr_from_batch(ascending, num_rows)
+        try:
+            ptr = ptr_from_batch(ascending, num_rows)
+        except RuntimeError as error:
+            complaint = str(error).removeprefix("ptr_from_batch: ")
+            if complaint.startswith("num_clouds"):
+                complaint = complaint.replace("num_clouds", "num_rows")
+            elif complaint.startswith("batch"):
+                found = f"{ascending[0].item()} to {ascending[-1].item()}"
+                complaint = f"row must be in [0, {num_rows}), got values from {found}"
+            raise RuntimeError(f"Graph.from_edges: {complaint}") from None
         return Graph(ptr, col[order], None if rel is None else rel[order])
 
 

@@ -163,6 +163,9 @@ void NeighborKernels<Target::cuda>::backward(const Attention& attention, const A
     states = empty(grad, {grad.size(0), grad.size(1), 4}, acc_type(grad));
   }
 
+  const bool fine = std::ranges::any_of(
+      grads.tables, [](const auto& table) { return table && table->element_size() > 2; });
+  const SumPrecision precision = fine ? kFineSums : kCoarseSums;
   const bool all_wanted = grads.tables[kTableQ] && grads.tables[kTableK] && grads.tables[kTableV];
   const int shared = launch.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   const int64_t for_tables = shared - staged_sums_bytes(attention, grads);
@@ -181,7 +184,7 @@ void NeighborKernels<Target::cuda>::backward(const Attention& attention, const A
         const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
         if (ordered) window.copies = sweep.shares;
         const float block_edges =
-            std::min<float>(kEpochEdges<T>, attention.index.view.size / sweep.shares);
+            std::min<float>(precision.epoch_edges, attention.index.view.size / sweep.shares);
         do {
           const Tensor sums = empty(
               grad,
@@ -197,7 +200,7 @@ void NeighborKernels<Target::cuda>::backward(const Attention& attention, const A
                              key_sums.view<A>(),
                              Scalars<T>(grads.bias),
                              states ? output_data<RowState<A>>(*states) : nullptr,
-                             {window, output_data<A>(sums), block_edges}});
+                             {window, output_data<A>(sums), precision, block_edges}});
           store_table_grads(launch, attention, window, sums, grads);
           window.first += window.rows;
           window.rows = std::min(window.rows, problem.table_rows - window.first);

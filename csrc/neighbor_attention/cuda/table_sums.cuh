@@ -3,7 +3,8 @@
 // A block sums them in shared memory in fixed point, because integer atomics there are native,
 // several times faster than floating ones, and indifferent to order. The scale follows the data:
 //
-// - A block works in epochs of about kEpochEdges. Threads also sum the magnitudes of their terms,
+// - A block works in epochs of a fixed number of edges. Threads also sum the magnitudes of their
+// terms,
 //   and this mass bounds every cell.
 // - An epoch's scale comes from the mass of the one before, with a margin. The first comes from a
 //   short probe.
@@ -19,9 +20,16 @@
 
 namespace pointattn {
 
-// Each epoch ends in a barrier, but a longer one has a coarser scale.
-template <typename T>
-constexpr int kEpochEdges = sizeof(T) == 4 ? 1 << 14 : 1 << 16;
+// How coarse the fixed point is. Longer epochs have fewer barriers, and a wider margin fewer
+// replays.
+struct SumPrecision {
+  int epoch_edges;  // per block
+  float margin;     // a scale leaves room for this many times the expected mass
+};
+
+// For gradients in float32 or float64, and in half types. In float32 the errors come to about 1e-5
+// and 1e-4 of the largest magnitude.
+constexpr SumPrecision kFineSums = {1 << 14, 16}, kCoarseSums = {1 << 16, 64};
 
 // The table rows that one sweep sums, and their layout.
 struct SumWindow {
@@ -40,6 +48,7 @@ template <typename A>
 struct TableTotals {
   SumWindow window;
   A* sums;
+  SumPrecision precision;
   float block_edges;  // about how many edges a block has in a full epoch
 };
 
@@ -51,9 +60,9 @@ class TableSums {
 
   // The mass may fill this much of a cell; the rest is for rounding.
   static constexpr A kRange = A(0.99) * (Cell{1} << (8 * sizeof(Cell) - 1));
-  // A scale leaves room for kMargin times the expected mass, which with heavy-tailed gradients is
-  // often too low. It is too coarse if it has room for kSlack times the block's largest mass.
-  static constexpr A kMargin = sizeof(T) == 4 ? 16 : 64, kSlack = 4 * kMargin;
+  // Beyond the margin, a scale may have room for this many times the block's largest mass. With
+  // heavy-tailed gradients, an estimate is more often too low than too high.
+  static constexpr A kSlack = 4;
 
   struct alignas(16) Shared {
     A masses[kTables][kWarp];
@@ -95,7 +104,7 @@ class TableSums {
     while (true) {
       Cursor cursor = start;
       const uint32_t quota = probing        ? 1
-                             : window_.rows ? kEpochEdges<T> * kWarp / blockDim.x
+                             : window_.rows ? totals_.precision.epoch_edges * kWarp / blockDim.x
                                             : INT32_MAX;
       const uint32_t edges = cursor.run(sweep, place_, quota, [&](const Task& task) {
         f(task, probing || replaying || window_.first > 0);
@@ -221,6 +230,7 @@ class TableSums {
 
     edges = reduce_lanes(lane < warps ? shared_.edges[lane] : 0, 1, kWarp, Plus{});
     const A to_full_epoch = fmax(1.f, totals_.block_edges / max(edges, 1u));
+    const A margin = totals_.precision.margin;
     A masses[kTables], expected[kTables];
     bool stands = true;
 #pragma unroll
@@ -228,7 +238,7 @@ class TableSums {
       masses[t] = reduce_lanes(lane < warps ? shared_.masses[t][lane] : 0, 1, kWarp, Plus{});
       expected[t] = fmax(masses[t] * to_full_epoch, shared_.largest[t]);
       const bool fits = scales_[t] <= scale_for(masses[t]);
-      const bool fine = scales_[t] >= scale_for(expected[t] * kSlack);
+      const bool fine = scales_[t] >= scale_for(expected[t] * margin * kSlack);
       stands &= (fits && fine) || masses[t] == 0 || !isfinite(masses[t]);
     }
     stands |= probing || replaying;
@@ -236,7 +246,7 @@ class TableSums {
 #pragma unroll
     for (int t = 0; t < kTables; ++t) {
       // Slightly more than a mass that will come again, in case it rounds otherwise.
-      scales_[t] = scale_for(stands ? expected[t] * kMargin : masses[t] * A(1.001));
+      scales_[t] = scale_for(stands ? expected[t] * margin : masses[t] * A(1.001));
     }
     __syncthreads();
 #pragma unroll

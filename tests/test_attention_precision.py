@@ -1,0 +1,121 @@
+"""The accuracy of neighbor_attention where sums are long, and in the half types."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.workloads import room_graph
+from tests.samples import Sample, assert_matches
+from torch_pointattn._compare import differentiable, place
+from torch_pointattn._inputs import Sizes
+
+ATTENTION = Sample("neighbor_attention", Sizes())
+each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+def results(function, args, grad):
+    out = function(*args)
+    return [out.detach(), *torch.autograd.grad(out, differentiable(args), grad.to(out))]
+
+
+def exact_results(args, grad):
+    return results(ATTENTION.formula, place(args, grad.device, torch.float64), grad)
+
+
+def seeded_randn(*shape, device):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device)
+
+
+@functools.cache
+def crowded_tables(device, axes):
+    """On a GPU, enough edges that each block sums its tables in several epochs."""
+    queries = 40_000 if device == "cuda" else 2000
+    sizes = Sizes(queries, queries, 20 * queries, heads=8, axes=axes, missing=True)
+    return Sample("neighbor_attention", sizes).arguments(device)
+
+
+# Factors on the incoming gradient, from each row's position in [0, 1] and a normal number.
+PROFILES = {
+    "tiny": lambda position, noise: noise * 1e-25,
+    "huge": lambda position, noise: noise * 1e25,
+    "rising": lambda position, noise: 10 ** (12 * position),
+    "falling": lambda position, noise: 10 ** (-12 * position),
+    "heavy_tails": lambda position, noise: (3 * noise).exp(),
+    "sparse": lambda position, noise: noise > 3,
+    "late": lambda position, noise: position > 0.97,
+    "one_outlier": lambda position, noise: 1 + 1e5 * (position == 0),
+}
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_uneven_gradients(profile, axes, device, either_mode):
+    args = crowded_tables(device, axes)
+    rows = len(args[0])
+    position, noise = torch.linspace(0, 1, rows, device=device), seeded_randn(rows, device=device)
+    factor = PROFILES[profile](position, noise)
+    grad = seeded_randn(*args[0].shape, device=device) * factor[:, None, None]
+    assert_matches(
+        results(ATTENTION.function, args, grad), exact_results(args, grad), torch.float32
+    )
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize("row", [0, 1234, -1])
+def test_one_non_finite_number_reaches_every_gradient(row, poison, device):
+    args = crowded_tables(device, 3)
+    grad = torch.ones_like(args[0])
+    grad[row, 1, 5] = poison
+    for result in results(ATTENTION.function, args, grad)[1:]:
+        assert not result.isfinite().all()
+
+
+def test_equal_terms_into_one_table_row(device, either_mode):
+    rows, keys = 100_000, 30
+    x = torch.zeros(rows, 2, 16, device=device)
+    ptr = torch.arange(rows + 1, device=device) * keys
+    index = torch.arange(rows * keys, device=device) % rows
+    table = x.new_zeros(3, 64, 2, 16).requires_grad_()
+    args = x, x, x, ptr, index, index.new_zeros(len(index), 3), None, None, table
+    _, grad = results(ATTENTION.function, args, x + 0.1)
+    torch.testing.assert_close(
+        grad[:, 0], torch.full_like(grad[:, 0], 0.1 * rows), rtol=1e-4, atol=0
+    )
+    assert (grad[:, 1:] == 0).all()
+
+
+def assert_within_twice_the_formula(args, grad):
+    """Where float16 cannot hold the true value, ours must not be finite either."""
+    ours, stock = (results(f, args, grad) for f in (ATTENTION.function, ATTENTION.formula))
+    largest = torch.finfo(grad.dtype).max
+    for i, (*candidates, exact) in enumerate(
+        zip(ours, stock, exact_results(args, grad), strict=True)
+    ):
+        assert not candidates[0][exact.abs() > 1.01 * largest].isfinite().any()
+        differences = [(x - exact).where(exact.abs() < 0.99 * largest, 0) for x in candidates]
+        assert differences[0].isfinite().all()
+        error, stock_error = (x.nan_to_num(torch.inf).abs().max() for x in differences)
+        assert error <= 2 * stock_error, f"result {i} is off by {error:.2e}, not {stock_error:.2e}"
+
+
+@each_half_type
+@pytest.mark.parametrize("edges", [400, 1000, 20_000])
+@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (0.05, 0), (0.05, 3)])
+def test_half_type_beside_the_formula(spread, offset, edges, dtype, device):
+    drawn = Sample("neighbor_attention", Sizes(500, 500, edges)).arguments(device)
+    q, k, v, ptr, index, rel, *terms, _ = drawn
+    floats = spread * q, spread * k, v + offset, ptr, index, rel, *(spread * t for t in terms)
+    grad = seeded_randn(*q.shape, device=device).to(dtype)
+    assert_within_twice_the_formula(place(floats, device, dtype), grad)
+
+
+@each_half_type
+@pytest.mark.parametrize("factor", [1, 1e-6, 65536])
+@pytest.mark.parametrize("spread", [1, 0.02])
+def test_half_type_on_a_room(spread, factor, dtype, device, scans):
+    ptr, _, index, rel = room_graph(scans, device, stage=1 if device == "cuda" else 3)
+    q, k, v, grad = seeded_randn(4, len(ptr) - 1, 3, 16, device=device)
+    tables = spread * seeded_randn(3, 3, 64, 3, 16, device=device)
+    args = place((q, k, v, ptr, index, rel, *tables), device, dtype)
+    assert_within_twice_the_formula(args, (grad / 8 * factor).to(dtype))
