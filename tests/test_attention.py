@@ -185,6 +185,38 @@ def test_repeats_bit_for_bit(order, device, deterministic):
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("channels", "degree", "terms"),
+    [
+        (16, 16, ()),
+        (8, 3, ()),
+        (24, 40, ("bias",)),
+        (32, 16, ("table_bias",)),
+        (32, 9, ("table_q", "table_v")),
+        (64, 16, ()),
+        (128, 300, ()),
+    ],
+)
+def test_large_graph_whose_rows_share_keys(channels, degree, terms, dtype, cuda, either_mode):
+    """Large enough that the rows are clustered, with repeated keys, gaps, a hub and a long row."""
+    edges = 2**26 // (4 * max(channels, 16)) + 1000
+    points = edges // degree
+    sizes = dict(queries=points, keys=points, edges=edges, heads=4, channels=channels, terms=terms)
+    sample = sample_of(missing=True, **sizes)
+    q, k, v, ptr, index, *rest = sample.arguments(cuda, dtype)
+    ptr[5:100] = ptr[100]
+    near = (pa.batch_from_ptr(ptr, edges) * 37 + index % (2 * degree)) % points
+    index = near.where(index >= 0, -1)
+    index[::50] = points - 1
+    args = q, k, v, ptr, index, *rest
+    actual = output_and_gradients(sample.function, args)
+    expected = output_and_gradients(sample.formula, place(args, cuda, torch.float64))
+    assert_matches(actual, expected, dtype)
+    if torch.are_deterministic_algorithms_enabled():
+        assert all(map(torch.equal, actual, output_and_gradients(sample.function, args)))
+
+
 @pytest.mark.parametrize(
     ("axes", "rel_axes", "message"),
     [

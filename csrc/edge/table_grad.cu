@@ -1,8 +1,8 @@
 // Table gradients: out[a, rel[e, a]] += weight[e] * x[index[e]].
 // Millions of edges fall into a few hundred rows, so atomics would queue. Instead:
-// Team:   a private copy of the table and every teams-th batch of edges. Teams ignore block
-// borders. Thread: one pack of columns of one axis, for all L rows. Shared: those sums, laid out
-// [row][thread], which is free of bank conflicts whatever the rows.
+// Team:   a private copy of the table and every teams-th batch of edges, across block borders.
+// Thread: one pack of columns of one axis, for all L rows.
+// Shared: those sums, laid out [row][thread], which is free of bank conflicts whatever the rows.
 //         No thread touches another's, so there is no barrier.
 // Writes: each team stores its copy, and a second kernel adds the copies in a fixed order.
 // Shared memory leaves room for few warps. To hide latency a thread loads a large batch at once,
@@ -134,7 +134,7 @@ void EdgeKernels<Target::cuda>::table_grad(const Tensor& weight, const Tensor& x
          output_data<int>(points), output_data<uint8_t>(bins));
   if (out.numel() == 0 || x.size(0) == 0) return launch.zero(out);
 
-  const int shared = launch.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  const int shared = launch.most_shared_bytes();
   const int processors = launch.attribute(cudaDevAttrMultiProcessorCount);
   dispatch_floating(x, [&]<typename T>() {
     using A = Acc<T>;

@@ -24,6 +24,7 @@ class Launcher {
 
   cudaStream_t stream() const { return stream_; }
   int attribute(cudaDeviceAttr name) const;
+  int most_shared_bytes() const { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
   void zero(const Tensor& tensor) const;
 
   // Does nothing for zero blocks.
@@ -52,13 +53,22 @@ class Launcher {
   void allow_shared(Kernel kernel, size_t shared_bytes) const {
     if (shared_bytes <= 48 << 10) return;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
+                                    most_shared_bytes()));
   }
 
   int device_;
   torch::stable::accelerator::DeviceGuard guard_;
   cudaStream_t stream_;
 };
+
+// Calls a CUB algorithm f(scratch, bytes) for the size of its scratch memory, and again to run it.
+template <typename F>
+void with_scratch(const Tensor& like, F f) {
+  size_t bytes = 0;
+  check_cuda(f(nullptr, bytes));
+  const Tensor scratch = empty(like, {static_cast<int64_t>(bytes)}, ScalarType::Byte);
+  check_cuda(f(scratch.mutable_data_ptr(), bytes));
+}
 
 // The lanes, a power of two up to a warp, that cover `items` best.
 inline int lanes_for(int64_t items) {

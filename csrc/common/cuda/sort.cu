@@ -29,13 +29,10 @@ SortedIndex sort_index(const Launcher& launch, const Tensor& like, const IndexVi
 
   // With this many bits, -1 still differs from every valid value.
   const int bits = std::max<int>(1, std::bit_width<uint64_t>(index.limit));
-  size_t bytes = 0;
-  const auto sort = [&](void* scratch) {
-    check_cuda(cub::DeviceRadixSort::SortPairs(scratch, bytes, values, order, count, 0, bits,
-                                               launch.stream()));
-  };
-  sort(nullptr);
-  sort(empty(like, {static_cast<int64_t>(bytes)}, ScalarType::Byte).mutable_data_ptr());
+  with_scratch(like, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(scratch, bytes, values, order, count, 0, bits,
+                                           launch.stream());
+  });
   return {buffers[values.selector].values, buffers[order.selector].order};
 }
 

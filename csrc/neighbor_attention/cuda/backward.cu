@@ -1,16 +1,18 @@
 // neighbor_attention backward: one sweep over the queries, in the layout of sweep.cuh, which
 // computes each weight again from the row's statistics.
-// Writes: the gradients of q and bias have one owner. Those of k and v take atomics (hubs.cuh), or
-//         in deterministic mode a sweep of their own. Those of the tables are in table_sums.cuh.
+// Writes: the gradients of q and bias have one owner. Those of k and v take atomics (hubs.cuh and
+//         key_lists.cuh), or in deterministic mode a sweep of their own (key_backward.cu). Those of
+//         the tables are in table_sums.cuh.
 #include "neighbor_attention/cuda/backward.cuh"
-#include "neighbor_attention/cuda/hubs.cuh"
+#include "neighbor_attention/cuda/clusters.cuh"
+#include "neighbor_attention/cuda/key_lists.cuh"
 #include "neighbor_attention/cuda/table_sums.cuh"
 
 namespace pointattn {
 namespace {
 
 template <typename Tables>
-constexpr int kBackwardThreads = Tables::kAny ? 512 : 256;
+constexpr int kBackwardThreads = Tables::kAny ? 512 : 128;
 
 template <typename T>
 struct Backward {
@@ -21,6 +23,7 @@ struct Backward {
   Scalars<T> grad_bias;
   RowState<Acc<T>>* states;  // for key_backward, or null
   TableTotals<Acc<T>> totals;
+  int lists_offset;  // in shared memory; 0 for no KeyLists
 };
 
 // `grad` and `out` are the thread's own channels of the row.
@@ -45,7 +48,7 @@ __device__ __forceinline__ RowState<Acc<T>> row_state(const Problem<T>& problem,
 }
 
 template <typename T, typename Tables>
-__global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 2)
+__global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 5)
     backward_kernel(const __grid_constant__ Problem<T> problem, const __grid_constant__ Sweep sweep,
                     const __grid_constant__ Backward<T> pass) {
   using A = Acc<T>;
@@ -57,6 +60,8 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 2
   const Column<T, V> keys(problem.k, place.offset), values(problem.v, place.offset);
 
   const KeyAdder<A, V> key_adder(pass.key_sums, place.offset);
+  KeyLists<T> lists(place, key_adder, dynamic_shared() + pass.lists_offset);
+  const bool listed = !Tables::kAny && pass.lists_offset > 0;
   int valid = true;
   sums.sweep(sweep, [&](const Task& task, bool tables_only) {
     const int row = task.row;
@@ -82,11 +87,11 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 2
     const bool leads = task.writes && !tables_only;
     if (pass.states && leads && place.column == 0) pass.states[line] = state;
 
+    if (listed && !tables_only) lists.begin_task(task, q, grad);
     Channels<T> grad_q = {};
     for (int first = 0; first < task.longest;) {
       const int count = task.count - first;
-      const uint32_t hubs = key_adder.find_hubs(own.point);
-      A own_grad = 0;
+      A own_weight = 0, own_grad = 0;
       const auto take = [&](int step, int key, Channels<T> k, Channels<T> v) {
         const auto rows = tables.of_step(place, step);
         const auto terms =
@@ -95,22 +100,22 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 2
             place.sum_group(Pack<A, 2>{own.with_bias(place, step, terms.logit), terms.weight_grad});
         const EdgeGrad<A> edge(state, products[0], products[1]);
         if (key < 0) return;
-        if (place.member == step) own_grad = edge.logit_grad;
+        if (place.member == step) own_weight = edge.weight, own_grad = edge.logit_grad;
         if (!place.active) return;
         grad_q = grad_q + terms.key * edge.logit_grad;
-        if (!tables_only) {
-          key_adder.add(key, hubs, threadIdx.x % kWarp - place.member + step,
-                        terms.query * edge.logit_grad, grad * edge.weight);
-        }
+        if (!listed && !tables_only)
+          key_adder.add(key, terms.query * edge.logit_grad, grad * edge.weight);
         sums.add(tables, rows, {edge.logit_grad, edge.logit_grad, edge.weight},
                  {cell_q, k, cell_grad});
       };
-      for_steps<Tables::kComplete ? 4 : 2>(place, task, first, own.point, keys, values, take);
+      for_steps<Tables::kComplete || !Tables::kAny ? 4 : 2, !Tables::kAny>(
+          place, task, first, own.point, keys, values, take);
 
       const int64_t edge = task.begin + first + task.slot;
       if (pass.grad_bias && task.slot < count && place.tile == 0 && !tables_only) {
         pass.grad_bias.set(edge * problem.heads + place.head, own_grad);
       }
+      if (listed && !tables_only) lists.add(own.point, own_weight, own_grad);
       if (sums.wants(kTableBias)) sums.add_bias(edge, own.point >= 0, own_grad);
       first += task.team;
       if (first < task.longest) own = load_batch(first);
@@ -118,33 +123,77 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 2
     grad_q = add_across_lanes(grad_q, place.lanes, task.team);
     if (leads) pass.grad_q.write(task.target, place.offset, grad_q * problem.scale);
   });
+  if (listed) lists.flush();
   assert_valid_index(valid);
 }
 
-// The shared memory for the table sums, if they are to lie beside staged tables.
-int64_t staged_sums_bytes(const Attention& attention, const Operands& grads) {
-  const int64_t rows = grads.has_tables() ? attention.table_rows() : 0;
-  const int64_t line = std::max<int64_t>(kBankBytes, lanes_for(attention.channels() / 4) * 16);
-  return TableSums<float, NoTables<float>>::kFixedBytes + rows * (kVectorTables * line + 4);
+// What one backward call prepares for its kernel.
+struct Call {
+  const Launcher& launch;
+  const Attention& attention;
+  const Attended& result;
+  const Tensor& grad;
+  const Operands& grads;
+  const Segments& segments;
+  const RowResult& grad_q;
+  const KeySums& key_sums;
+  const std::optional<Tensor>& states;
+  bool ordered, clustered;
+};
+
+// Sweeps once for each window of the table sums.
+template <typename Tables, typename T>
+void launch_backward(const Call& call, const Problem<T>& problem) {
+  using A = Acc<T>;
+  using Sums = TableSums<T, Tables>;
+  const Launcher& launch = call.launch;
+  constexpr int threads = kBackwardThreads<Tables>;
+  int bytes = Tables::shared_bytes(problem, threads);
+  SumWindow window = Sums::first_window(problem, call.grads, launch.most_shared_bytes() - bytes);
+  bytes += Sums::shared_bytes(window);
+  const bool listed = !Tables::kAny && call.clustered && !call.ordered && window.rows == 0 &&
+                      (call.grads.k || call.grads.v);
+  const int lists_offset =
+      listed ? std::exchange(bytes, bytes + threads / kWarp * KeyLists<T>::kWarpBytes) : 0;
+
+  const auto kernel = backward_kernel<T, Tables>;
+  const Sweep sweep(launch, problem, call.segments, kernel, threads, bytes,
+                    listed ? KeyLists<T>::chained_rows(problem) : 1);
+  if (call.ordered) window.copies = sweep.shares;
+  const auto is_wide = [](const auto& table) { return table && table->element_size() > 2; };
+  const SumPrecision precision =
+      std::ranges::any_of(call.grads.tables, is_wide) ? kFineSums : kCoarseSums;
+  const float block_edges =
+      std::min<float>(precision.epoch_edges, call.segments.edges / sweep.shares);
+  do {
+    const int width = window.vectors * problem.channels + 1;
+    const Tensor sums =
+        empty(call.result.stats, {window.copies, window.rows, problem.heads, width});
+    launch.zero(sums);
+    const Backward<T> pass = {
+        .grad = rows_of<T>(call.grad),
+        .out = rows_of<T>(call.result.out),
+        .rest = rows_of<T>(call.result.rest),
+        .stats = input_data<Stats<A>>(call.result.stats),
+        .grad_q = RowWriter<T>(call.grad_q),
+        .key_sums = call.key_sums.view<A>(),
+        .grad_bias = Scalars<T>(call.grads.bias),
+        .states = call.states ? output_data<RowState<A>>(*call.states) : nullptr,
+        .totals = {window, output_data<A>(sums), precision, block_edges},
+        .lists_offset = lists_offset,
+    };
+    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep, pass);
+    store_table_grads(launch, call.attention, window, sums, call.grads);
+    window.first += window.rows;
+    window.rows = std::min(window.rows, problem.table_rows - window.first);
+  } while (window.rows > 0);
 }
 
-// The first window of the table sums, in at most `bytes` of shared memory.
-template <typename Tables, typename T>
-SumWindow first_window(const Problem<T>& problem, const Operands& grads, int bytes) {
-  constexpr int V = kSumWidth<T>, kBankSlots = kBankBytes / (V * sizeof(Acc<T>));
-  SumWindow window;
-  for (int t = 0; t < kTables; ++t) {
-    window.position[t] = !grads.tables[t] ? -1 : t == kTableBias ? 0 : window.vectors++;
-  }
-  if (!grads.has_tables()) return window;
-  const auto rows_in = [&](int room) {
-    return room / (window.cells_per_row(V) * static_cast<int>(sizeof(Acc<T>)));
-  };
-  // Repeated slots prevent bank conflicts, but tables that are not staged need room in L1.
-  window.slots = std::max(problem.lanes, kBankSlots);
-  if (!Tables::kStaged && rows_in(bytes / 2) < problem.table_rows) window.slots = problem.lanes;
-  window.rows = std::min(problem.table_rows, rows_in(bytes));
-  return window;
+// The shared memory that staged tables may take, and still leave room for all their sums.
+int64_t room_for_tables(const Call& call) {
+  using Sums = TableSums<float, StagedTables<float, float>>;
+  const SumWindow whole = Sums::first_window(Problem<float>(call.attention), call.grads, INT64_MAX);
+  return call.launch.most_shared_bytes() - Sums::shared_bytes(whole);
 }
 
 }  // namespace
@@ -153,59 +202,33 @@ template <>
 void NeighborKernels<Target::cuda>::backward(const Attention& attention, const Attended& result,
                                              const Tensor& grad, const Operands& grads) {
   const Launcher launch(grad);
-  const Segments segments(launch, grad, attention.ptr.view);
-  const RowResult grad_q(segments, grads.q);
   const bool ordered = deterministic_algorithms();
+  // Clusters do not help beside tables of narrow heads, and their order would show in table sums.
+  const bool helps = !attention.has_tables(kVectorTables) || attention.channels() >= 32;
+  std::optional<Tensor> order, states;
+  if (helps && is_worth_clustering(attention) && !(ordered && grads.has_tables())) {
+    order = cluster_rows(launch, attention);
+  }
+  if (ordered && (grads.k || grads.v))
+    states = empty(result.stats, {grad.size(0), grad.size(1), 4});
+  const Segments segments(launch, grad, attention.ptr.view, order);
+  const RowResult grad_q(segments, grads.q);
   const KeySums key_sums(launch, attention.index.view, ordered ? std::nullopt : grads.k,
                          ordered ? std::nullopt : grads.v);
-  std::optional<Tensor> states;
-  if (ordered && (grads.k || grads.v)) {
-    states = empty(grad, {grad.size(0), grad.size(1), 4}, acc_type(grad));
-  }
 
-  const bool fine = std::ranges::any_of(
-      grads.tables, [](const auto& table) { return table && table->element_size() > 2; });
-  const SumPrecision precision = fine ? kFineSums : kCoarseSums;
-  const bool all_wanted = grads.tables[kTableQ] && grads.tables[kTableK] && grads.tables[kTableV];
-  const int shared = launch.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  const int64_t for_tables = shared - staged_sums_bytes(attention, grads);
-  dispatch_tables(
-      attention, for_tables, all_wanted,
-      [&]<typename Tables, typename T>(const Problem<T>& problem) {
-        using A = Acc<T>;
-        constexpr int threads = kBackwardThreads<Tables>;
-        const int fixed =
-            Tables::shared_bytes(problem, threads) + TableSums<T, Tables>::kFixedBytes;
-        SumWindow window = first_window<Tables>(problem, grads, shared - fixed);
-        SumWindow layout = window;
-        if (Tables::kStaged) layout.vectors = kVectorTables;
-        const int bytes = fixed + window.rows * layout.cells_per_row(kSumWidth<T>) * sizeof(A);
-        const auto kernel = backward_kernel<T, Tables>;
-        const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
-        if (ordered) window.copies = sweep.shares;
-        const float block_edges =
-            std::min<float>(precision.epoch_edges, attention.index.view.size / sweep.shares);
-        do {
-          const Tensor sums = empty(
-              grad,
-              {window.copies, window.rows, problem.heads, window.vectors * problem.channels + 1},
-              acc_type(grad));
-          launch.zero(sums);
-          launch(kernel, sweep.blocks(), threads, bytes, problem, sweep,
-                 Backward<T>{rows_of<T>(grad),
-                             rows_of<T>(result.out),
-                             rows_of<T>(result.rest),
-                             input_data<Stats<A>>(result.stats),
-                             RowWriter<T>(grad_q),
-                             key_sums.view<A>(),
-                             Scalars<T>(grads.bias),
-                             states ? output_data<RowState<A>>(*states) : nullptr,
-                             {window, output_data<A>(sums), precision, block_edges}});
-          store_table_grads(launch, attention, window, sums, grads);
-          window.first += window.rows;
-          window.rows = std::min(window.rows, problem.table_rows - window.first);
-        } while (window.rows > 0);
-      });
+  const Call call = {launch, attention, result,           grad, grads, segments, grad_q, key_sums,
+                     states, ordered,   order.has_value()};
+  const auto choose = [&]<typename Tables, typename T>(const Problem<T>& problem) {
+    if constexpr (Tables::kStaged) {
+      const bool all_wanted =
+          grads.tables[kTableQ] && grads.tables[kTableK] && grads.tables[kTableV];
+      if (all_wanted && Tables::is_complete(problem)) {
+        return launch_backward<typename Tables::Complete>(call, problem);
+      }
+    }
+    launch_backward<Tables>(call, problem);
+  };
+  dispatch_tables(attention, room_for_tables(call), choose);
   merge_pieces(launch, segments, grad_q);
   key_sums.finish(launch);
   if (states) key_backward(launch, attention, grad, *states, grads);

@@ -1,7 +1,7 @@
 // What the two backward sweeps share.
 #pragma once
 
-#include "neighbor_attention/cuda/tables.cuh"
+#include "neighbor_attention/cuda/terms.cuh"
 
 namespace pointattn {
 

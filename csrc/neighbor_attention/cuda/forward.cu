@@ -1,7 +1,8 @@
 // neighbor_attention forward. The layout is that of sweep.cuh.
 // Group:  an online softmax over its edges; the warp's groups merge at the end of a task.
 // Writes: each result has one owner, so there are no atomics and results repeat bit for bit.
-#include "neighbor_attention/cuda/tables.cuh"
+#include "neighbor_attention/cuda/clusters.cuh"
+#include "neighbor_attention/cuda/terms.cuh"
 
 namespace pointattn {
 namespace {
@@ -9,10 +10,13 @@ namespace {
 template <typename Tables>
 constexpr int kForwardThreads = Tables::kStaged ? 1024 : 256;
 
+template <typename Tables>
+constexpr int kForwardBlocks = Tables::kStaged ? 1
+                               : Tables::kAny  ? 3
+                                               : 4;
+
 template <typename T, typename Tables>
-__global__ void __launch_bounds__(kForwardThreads<Tables>, Tables::kStaged ? 1
-                                                           : Tables::kAny  ? 3
-                                                                           : 4)
+__global__ void __launch_bounds__(kForwardThreads<Tables>, kForwardBlocks<Tables>)
     forward_kernel(const __grid_constant__ Problem<T> problem, Sweep sweep, RowWriter<T> out,
                    RowWriter<Acc<T>> stats) {
   using A = Acc<T>;
@@ -38,7 +42,8 @@ __global__ void __launch_bounds__(kForwardThreads<Tables>, Tables::kStaged ? 1
         // No branch, into which the compiler would move the load of v.
         softmax.add(key >= 0 ? logit : -INFINITY, key >= 0 ? terms.value : Channels<T>{});
       };
-      for_steps<2>(place, task, first, own.point, keys, values, take);
+      for_steps<Tables::kLanes && !Tables::kAny ? 4 : 2, !Tables::kAny>(
+          place, task, first, own.point, keys, values, take);
     }
     softmax.merge_groups(place.lanes, task.team);
     if (!task.writes) return;
@@ -54,18 +59,30 @@ __global__ void __launch_bounds__(kForwardThreads<Tables>, Tables::kStaged ? 1
 template <>
 void NeighborKernels<Target::cuda>::forward(const Attention& attention, const Attended& result) {
   const Launcher launch(result.out);
-  const Segments segments(launch, result.out, attention.ptr.view);
+  // With tables, reading those takes longer than reading the keys.
+  std::optional<Tensor> order;
+  if (!attention.has_tables(kVectorTables) && is_worth_clustering(attention)) {
+    order = cluster_rows(launch, attention);
+  }
+  const Segments segments(launch, result.out, attention.ptr.view, order);
   RowResult out(segments, result.out), stats(segments, result.stats);
   out.rest = result.rest;
-  const int shared = launch.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  dispatch_tables(
-      attention, shared, true, [&]<typename Tables, typename T>(const Problem<T>& problem) {
-        const auto kernel = forward_kernel<T, Tables>;
-        const int threads = kForwardThreads<Tables>, bytes = Tables::shared_bytes(problem, threads);
-        const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
-        launch(kernel, sweep.blocks(), threads, bytes, problem, sweep, RowWriter<T>(out),
-               RowWriter<Acc<T>>(stats));
-      });
+  const auto run = [&]<typename Tables, typename T>(const Problem<T>& problem) {
+    auto kernel = forward_kernel<T, Tables>;
+    if constexpr (Tables::kStaged) {
+      if (Tables::is_complete(problem)) kernel = forward_kernel<T, typename Tables::Complete>;
+    } else if constexpr (!Tables::kAny) {
+      if (!problem.has_biases && problem.channels == 16) kernel = forward_kernel<T, NoTables<T, 4>>;
+      if (!problem.has_biases && problem.channels == 32) kernel = forward_kernel<T, NoTables<T, 8>>;
+      if (!problem.has_biases && problem.channels == 64)
+        kernel = forward_kernel<T, NoTables<T, 16>>;
+    }
+    const int threads = kForwardThreads<Tables>, bytes = Tables::shared_bytes(problem, threads);
+    const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
+    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep, RowWriter<T>(out),
+           RowWriter<Acc<T>>(stats));
+  };
+  dispatch_tables(attention, launch.most_shared_bytes(), run);
   merge_pieces(launch, segments, out, &stats);
 }
 

@@ -4,7 +4,7 @@ namespace pointattn {
 namespace {
 
 constexpr int64_t kMinEdges = 1 << 13;  // with fewer, even one key for all of them does no harm
-constexpr int kSamples = 1024, kMinHits = 4;
+constexpr int kSamples = 1024, kMinHits = 6;
 constexpr int64_t kEdgesPerCopy = 1 << 15, kMinCopies = 16, kMaxCopies = 256;
 
 // Block: one slot. It takes the most frequent of its sampled keys, and clears its replicas.

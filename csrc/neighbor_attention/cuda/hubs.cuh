@@ -23,7 +23,6 @@ struct KeySumsView {
   const int* hubs;  // the key in each slot, or -1; null if the graph is too small to have hubs
   A* replicas;      // (kHubSlots, copies, 2, width)
   uint32_t copies, width;
-  bool both;
 };
 
 // One thread's pack of columns in the sums.
@@ -33,30 +32,24 @@ class KeyAdder {
   __device__ __forceinline__ KeyAdder(const KeySumsView<A>& view, uint32_t offset)
       : view_(view),
         offset_(offset),
-        any_hubs_(__any_sync(kAllLanes, view.hubs && view.hubs[threadIdx.x % kWarp] >= 0)),
+        usual_(__all_sync(kAllLanes, view.sums[0] && view.sums[1] &&
+                                         (!view.hubs || view.hubs[threadIdx.x % kWarp] < 0))),
         first_{view.sums[0] + offset, view.sums[1] + offset} {}
 
-  // A bit for each lane whose key is a hub. The whole warp must call it.
-  __device__ __forceinline__ uint32_t find_hubs(int key) const {
-    if (!any_hubs_) return 0;
-    return __ballot_sync(kAllLanes, __ldg(view_.hubs + hub_slot(key)) == key && key >= 0);
-  }
-
-  // Adds to the key that `lane` gave find_hubs.
-  __device__ __forceinline__ void add(int key, uint32_t hubs, int lane, const Pack<A, V>& grad_k,
+  __device__ __forceinline__ void add(int key, const Pack<A, V>& grad_k,
                                       const Pack<A, V>& grad_v) const {
-    if (hubs == 0 && view_.both) {
+    if (usual_) {
       const uint64_t bytes = add_product(0, key, view_.width * sizeof(A));
       atomic_add(reinterpret_cast<A*>(reinterpret_cast<char*>(first_[0]) + bytes), grad_k);
       atomic_add(reinterpret_cast<A*>(reinterpret_cast<char*>(first_[1]) + bytes), grad_v);
       return;
     }
+    const bool is_hub = view_.hubs && __ldg(view_.hubs + hub_slot(key)) == key;
     const uint32_t copy =
         (blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp) & (view_.copies - 1);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       if (!view_.sums[which]) continue;
-      const bool is_hub = hubs >> lane & 1;
       const uint32_t row = is_hub ? (hub_slot(key) * view_.copies + copy) * 2 + which : key;
       A* const sums = is_hub ? view_.replicas : view_.sums[which];
       atomic_add(sums + add_product(offset_, row, view_.width), which ? grad_v : grad_k);
@@ -66,7 +59,7 @@ class KeyAdder {
  private:
   const KeySumsView<A>& view_;
   const uint32_t offset_;
-  const bool any_hubs_;
+  const bool usual_;   // both sums, and no hubs
   A* const first_[2];  // the thread's addresses in row 0
 };
 
@@ -89,8 +82,7 @@ class KeySums {
             hubs_ ? input_data<int>(*hubs_) : nullptr,
             data(replicas_),
             copies_,
-            width_,
-            grad_k_ && grad_v_};
+            width_};
   }
 
  private:

@@ -38,6 +38,11 @@ Transposed transpose_graph(const Launcher& launch, const Attention& attention) {
 template <typename Tables>
 constexpr int kKeyThreads = Tables::kStaged ? 768 : 256;
 
+template <typename Tables>
+constexpr int kKeyBlocks = Tables::kStaged ? 1
+                           : Tables::kAny  ? 2
+                                           : 3;
+
 template <typename T>
 struct KeyPass {
   IndexView queries;
@@ -48,9 +53,7 @@ struct KeyPass {
 };
 
 template <typename T, typename Tables>
-__global__ void __launch_bounds__(kKeyThreads<Tables>, Tables::kStaged ? 1
-                                                       : Tables::kAny  ? 2
-                                                                       : 3)
+__global__ void __launch_bounds__(kKeyThreads<Tables>, kKeyBlocks<Tables>)
     key_backward_kernel(const __grid_constant__ Problem<T> problem, Sweep sweep, KeyPass<T> pass) {
   using A = Acc<T>;
   constexpr int V = kSumWidth<T>;
@@ -83,7 +86,7 @@ __global__ void __launch_bounds__(kKeyThreads<Tables>, Tables::kStaged ? 1
         grad_k = grad_k + terms.query * edge.logit_grad;
         grad_v = grad_v + grad * edge.weight;
       };
-      for_steps<2>(place, task, first, own.point, queries, grads, take);
+      for_steps<2, !Tables::kAny>(place, task, first, own.point, queries, grads, take);
     }
     grad_k = add_across_lanes(grad_k, place.lanes, task.team);
     grad_v = add_across_lanes(grad_v, place.lanes, task.team);
@@ -102,18 +105,19 @@ void key_backward(const Launcher& launch, const Attention& attention, const Tens
   const Transposed graph = transpose_graph(launch, attention);
   const Segments segments(launch, grad, graph.ptr.view);
   const RowResult grad_k(segments, grads.k), grad_v(segments, grads.v);
-  const int shared = launch.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  dispatch_tables(
-      attention, shared, false, [&]<typename Tables, typename T>(const Problem<T>& problem) {
-        using A = Acc<T>;
-        const auto kernel = key_backward_kernel<T, Tables>;
-        const int threads = kKeyThreads<Tables>, bytes = Tables::shared_bytes(problem, threads);
-        const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
-        launch(kernel, sweep.blocks(), threads, bytes, problem, sweep,
-               KeyPass<T>{graph.queries.view, input_data<int>(graph.order), rows_of<T>(grad),
-                          input_data<RowState<A>>(states), RowWriter<A>(grad_k),
-                          RowWriter<A>(grad_v)});
-      });
+  const auto run = [&]<typename Tables, typename T>(const Problem<T>& problem) {
+    using A = Acc<T>;
+    auto kernel = key_backward_kernel<T, Tables>;
+    if constexpr (Tables::kStaged) {
+      if (Tables::is_complete(problem)) kernel = key_backward_kernel<T, typename Tables::Complete>;
+    }
+    const int threads = kKeyThreads<Tables>, bytes = Tables::shared_bytes(problem, threads);
+    const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
+    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep,
+           KeyPass<T>{graph.queries.view, input_data<int>(graph.order), rows_of<T>(grad),
+                      input_data<RowState<A>>(states), RowWriter<A>(grad_k), RowWriter<A>(grad_v)});
+  };
+  dispatch_tables(attention, launch.most_shared_bytes(), run);
   merge_pieces(launch, segments, grad_k);
   merge_pieces(launch, segments, grad_v);
 }

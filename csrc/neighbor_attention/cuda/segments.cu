@@ -7,7 +7,8 @@ namespace pointattn {
 namespace {
 
 // Stores a block's rows sorted by length, in runs that a warp can take at once. The runs are
-// shuffled, so that no warp and no stretch of the list keeps getting the long ones.
+// shuffled, so that no warp and no stretch of the list keeps getting the long ones. Rows of
+// equal length stay as they are.
 __device__ void store_by_length(Segment own, Segment* rows) {
   constexpr int kRun = 8, kRunBits = 5, kLengthBits = 8;
   static_assert(kRun << kRunBits == kThreads);
@@ -15,20 +16,24 @@ __device__ void store_by_length(Segment own, Segment* rows) {
   __shared__ Sort::TempStorage scratch;
   __shared__ Segment unsorted[kThreads];
   unsorted[threadIdx.x] = own;
-  uint32_t key[] = {threadIdx.x << kLengthBits | min(own.count, (1 << kLengthBits) - 1)};
-  if (__syncthreads_or(own.count != __shfl_sync(kAllLanes, own.count, 0))) {
-    Sort(scratch).Sort(key, 0, kLengthBits);
+  if (!__syncthreads_or(own.count != __shfl_sync(kAllLanes, own.count, 0))) {
+    rows[threadIdx.x] = own;
+    return;
   }
+  uint32_t key[] = {threadIdx.x << kLengthBits | min(own.count, (1 << kLengthBits) - 1)};
+  Sort(scratch).Sort(key, 0, kLengthBits);
   const uint32_t run = (__brev(threadIdx.x / kRun) + blockIdx.x * 0x9e3779b1u) >> (32 - kRunBits);
   rows[run * kRun + threadIdx.x % kRun] = unsorted[key[0] >> kLengthBits];
 }
 
 // Thread: one row, and the pieces that begin in it. The warp helps with those of a long row.
-__global__ void cut_rows_kernel(IndexView ptr, Segment* rows, Segment* pieces, int* spans) {
-  const int64_t row = global_thread(), num_rows = ptr.size - 1, edges = ptr.limit - 1;
+__global__ void cut_rows_kernel(IndexView ptr, const int* order, Segment* rows, Segment* pieces,
+                                int* spans) {
+  const int64_t i = global_thread(), num_rows = ptr.size - 1, edges = ptr.limit - 1;
   int64_t begin = 0, end = 0;
   Segment own = {0, -1, 0};
-  if (row < num_rows) {
+  if (i < num_rows) {
+    const int64_t row = order ? order[i] : i;
     begin = ptr[row], end = ptr[row + 1];
     const bool valid = 0 <= begin && begin <= end && end <= edges && (row > 0 || begin == 0) &&
                        (row < num_rows - 1 || end == edges);
@@ -41,18 +46,18 @@ __global__ void cut_rows_kernel(IndexView ptr, Segment* rows, Segment* pieces, i
       spans[piece] = 0;
     }
   }
-  store_by_length(own, rows + row - threadIdx.x);
+  store_by_length(own, rows + i - threadIdx.x);
 
   const int lane = threadIdx.x % kWarp;
   for (unsigned left = __ballot_sync(kAllLanes, end - begin > kPiece); left; left &= left - 1) {
     const int owner = __ffs(left) - 1;
+    const int row = __shfl_sync(kAllLanes, own.row, owner);
     const int64_t low = __shfl_sync(kAllLanes, begin, owner);
     const int64_t high = __shfl_sync(kAllLanes, end, owner);
     const int64_t first = ceil_div(low, kPiece), last = ceil_div(high, kPiece);
     for (int64_t piece = first + lane; piece < last; piece += kWarp) {
       const int64_t start = piece == first ? low : piece * kPiece;
-      pieces[piece] = {start, static_cast<int>(row - lane + owner),
-                       static_cast<int>(min((piece + 1) * kPiece, high) - start)};
+      pieces[piece] = {start, row, static_cast<int>(min((piece + 1) * kPiece, high) - start)};
       spans[piece] = piece == first ? static_cast<int>(last - first) : 0;
     }
   }
@@ -112,15 +117,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Segments::Segments(const Launcher& launch, const Tensor& like, const IndexView& ptr)
+Segments::Segments(const Launcher& launch, const Tensor& like, const IndexView& ptr,
+                   const std::optional<Tensor>& order)
     : rows(ceil_div(ptr.size - 1, kThreads) * kThreads),
       pieces(ceil_div(ptr.limit - 1, kPiece)),
       edges(ptr.limit - 1),
       list(empty(like, {rows + pieces, sizeof(Segment)}, ScalarType::Byte)),
       spans(empty(like, {pieces}, ScalarType::Int)) {
   Segment* const all = output_data<Segment>(list);
-  launch(cut_rows_kernel, ceil_div(rows, kThreads), kThreads, 0, ptr, all, all + rows,
-         output_data<int>(spans));
+  launch(cut_rows_kernel, ceil_div(rows, kThreads), kThreads, 0, ptr,
+         order ? input_data<int>(*order) : nullptr, all, all + rows, output_data<int>(spans));
 }
 
 RowResult::RowResult(const Segments& segments, const std::optional<Tensor>& rows) : rows(rows) {

@@ -24,8 +24,9 @@ struct Segments {
   const Tensor list;   // rows + pieces of Segment
   const Tensor spans;  // int32 per piece: its row's number of pieces if it is the first, else 0
 
-  // Checks `ptr`. `like` gives the device.
-  Segments(const Launcher& launch, const Tensor& like, const IndexView& ptr);
+  // Checks `ptr`. The rows are listed in their own order, or in an int32 `order`.
+  Segments(const Launcher& launch, const Tensor& like, const IndexView& ptr,
+           const std::optional<Tensor>& order = std::nullopt);
 };
 
 // A contiguous (N, H, C) result, and the scratch for its pieces. Both are absent if it is unwanted.
@@ -55,8 +56,9 @@ class RowWriter {
     if (target >= 0) {
       const uint64_t position = add_product(offset, target, width_);
       store(rows_ + position, values);
-      if (kHasRest<T> && rest_)
+      if (kHasRest<T> && rest_) {
         store(rest_ + position, values + widen(convert<T>(values)) * Acc<T>{-1});
+      }
     } else {
       store(pieces_ + add_product(offset, ~target, width_), values);
     }

@@ -1,13 +1,12 @@
 // The layout shared by the attention kernels, which sweep over a graph's segments.
 //
-// Block:  one head, one tile of its channels, and one of several interleaved shares of the
-//         segments. Blocks stay for the whole sweep, and move through the rows together, which
-//         keeps the keys of the current cloud in L2.
+// Block:  one part, which is a head or a tile of a wide head's channels, and one of several
+//         interleaved shares of the segments. Blocks stay for the whole sweep and move through the
+//         rows together, which keeps the keys of the current cloud in L2.
 // Warp:   one task at a time: a few rows of about equal length, or one piece of a long row.
-// Team:   the lanes that share a segment. For each batch of its edges, every lane loads and checks
-//         one.
-// Group:  the lanes of a team that cover the tile. In step s it takes the edge that its lane s
-// loaded. Thread: one pack of channels.
+// Team:   the lanes that share a segment. In each batch of its edges, every lane loads one.
+// Group:  the lanes of a team that cover the part. In step s it takes the edge of its lane s.
+// Thread: one pack of channels.
 #pragma once
 
 #include "neighbor_attention/cuda/segments.cuh"
@@ -24,7 +23,7 @@ struct Problem {
   IndexView index, rel;
   Scalars<T> tables[kTables], bias;
   int heads, channels, axes, table_rows;
-  int lanes, tiles;
+  int lanes, tiles;  // the size of a group, and how many groups would cover a head
   bool has_biases;
   unsigned given = 0;  // a bit per table
   Acc<T> scale;
@@ -52,47 +51,55 @@ struct Problem {
   }
 };
 
+// A launch of a sweep's kernel.
 struct Sweep {
   const Segment *rows, *pieces;
-  int team;  // lanes per row
+  int team;   // lanes per row
+  int chain;  // consecutive row tasks that a warp takes
   uint32_t row_tasks, tasks;
-  int parts;   // heads times tiles
-  int shares;  // blocks per part
+  int parts, shares;
 
+  // Whether parts run one after another, so that L2 need hold only one. That pays where a part's
+  // channels fill whole cache lines, and no tables make the indices large.
+  bool in_turns;
+
+  // A warp is to take at least `chained_rows` consecutive rows, a power of two.
   template <typename T, typename Kernel>
   Sweep(const Launcher& launch, const Problem<T>& problem, const Segments& list, Kernel kernel,
-        int threads, size_t shared_bytes)
+        int threads, size_t shared_bytes, int chained_rows = 1)
       : rows(input_data<Segment>(list.list)),
         pieces(rows + list.rows),
         team(problem.lanes),
-        parts(problem.heads * problem.tiles) {
-    // The fewest waves of blocks that keep nine tenths of the GPU busy.
-    const int64_t resident = launch.resident_blocks(kernel, threads, shared_bytes);
-    int64_t slots = resident;
-    while (slots < 4 * resident && slots / parts * parts * 10 < slots * 9) slots += resident;
-
+        parts(problem.heads * problem.tiles),
+        in_turns(problem.lanes > kMinLanes && problem.given == 0) {
     // Small teams share the fixed cost of a task, but long or few rows need larger ones.
+    constexpr int kMostBatches = 8, kLanesPerProcessor = 4096;
     const int64_t processors = launch.attribute(cudaDevAttrMultiProcessorCount);
     while (team < kWarp && (list.edges > list.rows * team * kMostBatches ||
                             list.rows * team * parts < processors * kLanesPerProcessor)) {
       team *= 2;
     }
+    chain = std::max(chained_rows * team / kWarp, 1);
     row_tasks = static_cast<uint32_t>(list.rows * team / kWarp);
     tasks = static_cast<uint32_t>(row_tasks + list.pieces);
-    const int64_t useful = std::max(ceil_div(row_tasks, threads / kWarp), list.pieces);
+
+    // The fewest waves of blocks that keep nine tenths of the GPU busy.
+    const int64_t resident = launch.resident_blocks(kernel, threads, shared_bytes);
+    int64_t slots = in_turns ? resident * parts : resident;
+    while (slots < 4 * resident && slots / parts * parts * 10 < slots * 9) slots += resident;
+    const int64_t useful = std::max(ceil_div(row_tasks, chain * threads / kWarp), list.pieces);
     shares = static_cast<int>(std::max<int64_t>(std::min(slots / parts, useful), 1));
   }
 
   int64_t blocks() const { return int64_t{parts} * shares; }
-
- private:
-  static constexpr int kMostBatches = 8, kLanesPerProcessor = 4096;
+  __device__ int part() const { return in_turns ? blockIdx.x / shares : blockIdx.x % parts; }
+  __device__ int share() const { return in_turns ? blockIdx.x % shares : blockIdx.x / parts; }
 };
 
 // Where a thread stands in the layout. Loads need no branch: a thread beyond the last channel
 // repeats that channel's pack, and an absent row or edge reads row 0.
 struct Place {
-  int lanes, member;
+  int lanes, member;  // the size of its group, and its place in there
   int head, tile, share;
   bool active;         // whether its channels are its own
   int column, offset;  // of its channels, in a head and in a row
@@ -100,12 +107,12 @@ struct Place {
   template <typename T, typename Tables>
   __device__ __forceinline__ Place(const Problem<T>& problem, const Sweep& sweep,
                                    std::type_identity<Tables>)
-      : lanes(Tables::kComplete ? kMinLanes : problem.lanes),
+      : lanes(Tables::kLanes ? Tables::kLanes : problem.lanes),
         member(threadIdx.x & (lanes - 1)),
-        head(blockIdx.x % problem.heads),
-        tile(Tables::kAnyWidth ? blockIdx.x % sweep.parts / problem.heads : 0),
-        share(blockIdx.x / sweep.parts),
-        active(Tables::kComplete || (tile * lanes + member) * kSumWidth<T> < problem.channels),
+        head(sweep.part() % problem.heads),
+        tile(Tables::kAnyWidth ? sweep.part() / problem.heads : 0),
+        share(sweep.share()),
+        active(Tables::kLanes || (tile * lanes + member) * kSumWidth<T> < problem.channels),
         column(active ? (tile * lanes + member) * kSumWidth<T> : problem.channels - kSumWidth<T>),
         offset(head * problem.channels + column) {}
 
@@ -156,7 +163,7 @@ class Cursor {
   static constexpr uint32_t kNoQuota = UINT32_MAX;
 
   __device__ Cursor(const Sweep& sweep, const Place& place)
-      : position_(place.share * (blockDim.x / kWarp) + Place::warp()) {
+      : position_((place.share * (blockDim.x / kWarp) + Place::warp()) * sweep.chain) {
     if (position_ >= sweep.row_tasks) position_ = first_piece(sweep, place);
   }
 
@@ -180,6 +187,8 @@ class Cursor {
   }
 
  private:
+  static constexpr int kWarpBits = 5;
+
   __device__ static uint32_t first_piece(const Sweep& sweep, const Place& place) {
     return sweep.row_tasks + Place::warp() * sweep.shares + place.share;
   }
@@ -188,10 +197,9 @@ class Cursor {
     const bool whole = position_ < sweep.row_tasks;
     const int team = whole ? sweep.team : kWarp, lane = threadIdx.x % kWarp;
     const int team_bits = __popc(team - 1), lane_bits = __popc(place.lanes - 1);
+    const uint32_t row = (position_ << (kWarpBits - team_bits)) + (lane >> team_bits);
     const uint32_t piece = position_ - sweep.row_tasks;
-    const Segment* const segment =
-        whole ? sweep.rows + ((position_ << (5 - team_bits)) + (lane >> team_bits))
-              : sweep.pieces + piece;
+    const Segment* const segment = whole ? sweep.rows + row : sweep.pieces + piece;
     Task task = {same_bits<Segment>(__ldg(reinterpret_cast<const uint4*>(segment)))};
     task.target = whole ? task.row : ~piece;
     task.team = team;
@@ -200,7 +208,9 @@ class Cursor {
     task.longest = warp_max(task.count);
     task.writes = (lane & (team - 1)) < place.lanes && place.active && task.row >= 0;
 
-    position_ += sweep.shares * (blockDim.x / kWarp);
+    const uint32_t chain = whole ? sweep.chain : 1;
+    if (++position_ & (chain - 1)) return task;
+    position_ += (sweep.shares * (blockDim.x / kWarp) - 1) * chain;
     if (whole && position_ >= sweep.row_tasks) position_ = first_piece(sweep, place);
     return task;
   }
@@ -215,120 +225,5 @@ class Cursor {
 
   uint32_t position_;
 };
-
-// Calls f(axis, row) with an edge's table row on each axis, and returns whether they are all valid.
-// It never calls f with one that is not.
-template <int kMostAxes = kMaxAttentionAxes, typename F>
-__device__ __forceinline__ bool for_table_rows(const IndexView& rel, uint32_t axes, uint64_t edge,
-                                               F f) {
-  constexpr int kInFlight = 3;
-  const uint32_t length = rel.limit;
-#pragma unroll 1
-  for (int first = 0; first < (kMostAxes <= kInFlight ? 1 : axes); first += kInFlight) {
-    uint32_t bins[kInFlight] = {}, largest = 0;
-    rel.visit([&]<typename I>(const I* all) {
-      std::make_unsigned_t<I> values[kInFlight] = {};
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        if (u == 0 || first + u < axes) values[u] = __ldg(all + edge * axes + first + u);
-      }
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        bins[u] = values[u];
-        largest = max(largest, uint64_t{values[u]} >> 32 ? UINT32_MAX : bins[u]);
-      }
-    });
-    if (largest >= length) return false;
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (u == 0 || first + u < axes) f(first + u, (first + u) * length + bins[u]);
-    }
-  }
-  return true;
-}
-
-// The edge that a lane loads for its batch.
-template <typename A>
-struct OwnEdge {
-  int point = -1;  // at its other end; -1 if there is none
-  A bias = 0;      // the part of the logit that has no channels
-
-  // A thread's share of the logit of a step's edge, with the bias if the edge is its own.
-  __device__ __forceinline__ A with_bias(const Place& place, int step, A share) const {
-    return place.member == step ? share + bias : share;
-  }
-};
-
-// Loads `points[position]`, and gives `tables` the rows of `edge`. The whole warp must call it.
-// An edge with a bad value reads as absent, and clears `valid`.
-template <typename T, typename Tables>
-__device__ __forceinline__ OwnEdge<Acc<T>> load_edge(const Problem<T>& problem, const Place& place,
-                                                     Tables& tables, const IndexView& points,
-                                                     uint64_t position, uint64_t edge, bool used,
-                                                     int& valid) {
-  OwnEdge<Acc<T>> own;
-  tables.sync();
-  if (used) {
-    // In words, since widening a value would wait for it before the loads of rel begin.
-    const bool wide = points.width == 8;
-    const int* const words = static_cast<const int*>(points.data) + (position << wide);
-    const int point = __ldg(words), high = wide ? __ldg(words + 1) : 0;
-    Acc<T> bias = 0;
-    bool good = true;
-    if (problem.has_biases) {
-      if (problem.bias) bias = problem.bias[edge * problem.heads + place.head];
-      if (const Scalars<T> table = problem.tables[kTableBias]) {
-        good = for_table_rows(problem.rel, problem.axes, edge, [&](int, int row) {
-          bias += table[add_product(place.head, row, problem.heads)];
-        });
-      }
-    }
-    good &= tables.note_rows(edge);
-    good &= uint32_t(point) + 1 <= uint32_t(points.limit) & (!wide | high == point >> 31);
-    if (!good) valid = false;
-    own = {good ? point : -1, bias};
-  }
-  tables.sync();
-  return own;
-}
-
-// Asks for the later batches of a segment's indices, while the first is in use.
-template <typename T>
-__device__ __forceinline__ void prefetch_edges(const Problem<T>& problem, const Task& task) {
-  const int ahead = task.team + task.slot * 4;
-  if (ahead >= task.count) return;
-  const auto prefetch = [&](const IndexView& view, uint32_t per_edge) {
-    const uint64_t offset = (task.begin + ahead) * uint64_t{per_edge * view.width};
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(view.data) + offset));
-  };
-  prefetch(problem.index, 1);
-  if (problem.axes) prefetch(problem.rel, problem.axes);
-}
-
-// Calls f(step, point, a[point], b[point]) for the steps of the batch that begins at edge `start`.
-// The whole warp calls f.
-template <int kInFlight, typename T, int V, typename F>
-__device__ __forceinline__ void for_steps(const Place& place, const Task& task, int start,
-                                          int own_point, const Column<T, V>& a,
-                                          const Column<T, V>& b, F f) {
-  static_assert(kMinLanes % kInFlight == 0);
-  const int count = min(task.longest - start, task.team);
-#pragma unroll 1
-  for (int first = 0; first * task.groups < count; first += kInFlight) {
-    int points[kInFlight];
-    Pack<T, V> as[kInFlight], bs[kInFlight];
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      points[u] = place.of_step(own_point, first + u);
-      as[u] = a[max(points[u], 0)];
-      bs[u] = b[max(points[u], 0)];
-    }
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (u > 0 && (first + u) * task.groups >= count) break;
-      f(first + u, points[u], widen(as[u]), widen(bs[u]));
-    }
-  }
-}
 
 }  // namespace pointattn

@@ -3,10 +3,9 @@
 // A block sums them in shared memory in fixed point, because integer atomics there are native,
 // several times faster than floating ones, and indifferent to order. The scale follows the data:
 //
-// - A block works in epochs of a fixed number of edges. Threads also sum the magnitudes of their
-// terms,
-//   and this mass bounds every cell.
-// - An epoch's scale comes from the mass of the one before, with a margin. The first comes from a
+// - A block works in epochs of a fixed number of edges. Its threads also sum the magnitudes of
+//   their terms, and this mass bounds every cell.
+// - An epoch's scale comes from the largest mass so far, with a margin. The first comes from a
 //   short probe.
 // - If the mass shows that a cell may have overflowed, or that the scale was too coarse, the block
 //   replays the epoch, for the tables alone, at the scale that it now knows to be right.
@@ -20,27 +19,23 @@
 
 namespace pointattn {
 
-// How coarse the fixed point is. Longer epochs have fewer barriers, and a wider margin fewer
-// replays.
+// Longer epochs have fewer barriers and a wider margin fewer replays, but both coarsen the scale.
 struct SumPrecision {
   int epoch_edges;  // per block
   float margin;     // a scale leaves room for this many times the expected mass
 };
 
-// For gradients in float32 or float64, and in half types. In float32 the errors come to about 1e-5
-// and 1e-4 of the largest magnitude.
+// The first is for gradients in float32 or float64, the second for those in half types. With cells
+// of 32 bits, their errors come to about 1e-5 and 1e-4 of the largest magnitude.
 constexpr SumPrecision kFineSums = {1 << 14, 16}, kCoarseSums = {1 << 16, 64};
 
 // The table rows that one sweep sums, and their layout.
 struct SumWindow {
   int first = 0, rows = 0;  // no rows if no table wants a gradient
   int position[kTables];    // among the wanted vector tables; negative for an unwanted table
-  int vectors = 0;          // how many of those a row has room for
+  int vectors = 0;          // how many vector tables are wanted
   int slots = 0;            // packs per row and table: a group's lanes, once or repeated
   int copies = 1;           // of the global sums: one for all blocks, or one per share
-
-  // `slots` packs of V cells for each vector table, then one cell for the bias.
-  POINTATTN_HOST_DEVICE int cells_per_row(int V) const { return vectors * slots * V + 1; }
 };
 
 // Global sums are (copies, rows, H, vectors * D + 1).
@@ -71,7 +66,28 @@ class TableSums {
   };
 
  public:
-  static constexpr int kFixedBytes = sizeof(Shared);
+  // The shared memory that it takes. A row has `slots` packs for each table, and one cell for the
+  // bias.
+  static int64_t shared_bytes(const SumWindow& window) {
+    const int64_t cells = (Tables::kStaged ? kVectorTables : window.vectors) * window.slots * V + 1;
+    return sizeof(Shared) + window.rows * cells * sizeof(Cell);
+  }
+
+  // The first window, in at most `bytes`.
+  static SumWindow first_window(const Problem<T>& problem, const Operands& grads, int64_t bytes) {
+    SumWindow window;
+    for (int t = 0; t < kTables; ++t) {
+      window.position[t] = !grads.tables[t] ? -1 : t == kTableBias ? 0 : window.vectors++;
+    }
+    if (!grads.has_tables()) return window;
+    // Repeated slots prevent bank conflicts, but tables that are not staged need room in L1.
+    window.rows = problem.table_rows;
+    window.slots = std::max(problem.lanes, kBankCells / V);
+    if (!Tables::kStaged && shared_bytes(window) > bytes / 2) window.slots = problem.lanes;
+    const int64_t needed = shared_bytes(window) - sizeof(Shared), room = bytes - sizeof(Shared);
+    if (needed > room) window.rows = static_cast<int>(window.rows * room / needed);
+    return window;
+  }
 
   // Its shared memory begins at `memory`.
   __device__ __forceinline__ TableSums(const Problem<T>& problem, const Place& place,
@@ -85,8 +101,9 @@ class TableSums {
         own_cell_(
             __cvta_generic_to_shared(cell(0, 0, (threadIdx.x & (slots() - 1)) * V + twist()))) {
     asm("" : "+r"(own_cell_));  // keeps the compiler from redoing this for each edge
-    for (int i = threadIdx.x; i < window_.rows * (planes() * row_cells() + 1); i += blockDim.x)
+    for (int i = threadIdx.x; i < window_.rows * (planes() * row_cells() + 1); i += blockDim.x) {
       cells_[i] = 0;
+    }
     if (threadIdx.x < kTables) shared_.largest[threadIdx.x] = 0;
     __syncthreads();
   }
@@ -186,7 +203,8 @@ class TableSums {
   }
 
  private:
-  // Staged tables have a fixed layout, which saves address arithmetic.
+  // Cells lie in lines that cover the banks once, [plane][row][table][line], and then come those of
+  // the bias. Beside staged tables the strides are fixed, which saves address arithmetic.
   __device__ int slots() const { return Tables::kComplete ? kBankCells / V : window_.slots; }
   __device__ int line_cells() const {
     return Tables::kStaged ? kBankCells : min(slots() * V, kBankCells);
@@ -208,6 +226,10 @@ class TableSums {
 
   __device__ static uint32_t to_cell(float x) { return __float2int_rn(x); }
   __device__ static unsigned long long to_cell(double x) { return __double2ll_rn(x); }
+
+  __device__ static A take(Cell* cell) {
+    return static_cast<std::make_signed_t<Cell>>(std::exchange(*cell, 0));
+  }
 
   __device__ static A scale_for(A mass) {
     constexpr A kLargest = std::numeric_limits<A>::max();
@@ -245,7 +267,7 @@ class TableSums {
     if (!probing) drain(masses, stands);
 #pragma unroll
     for (int t = 0; t < kTables; ++t) {
-      // Slightly more than a mass that will come again, in case it rounds otherwise.
+      // A replay gets a little room, in case its mass rounds otherwise.
       scales_[t] = scale_for(stands ? expected[t] * margin : masses[t] * A(1.001));
     }
     __syncthreads();
@@ -264,8 +286,8 @@ class TableSums {
     const auto move = [&](int table, int row, int column, A total) {
       const A unit = !isfinite(masses[table]) ? NAN : scales_[table] > 0 ? 1 / scales_[table] : 0;
       const A value = total * unit;
-      if (stands && value != 0)
-        atomicAdd(sums + int64_t{row} * problem_.heads * width + column, value);
+      A* const sum = sums + int64_t{row} * problem_.heads * width + column;
+      if (stands && value != 0) atomicAdd(sum, value);
     };
     const int tile_cells = place_.lanes * V, own = threadIdx.x & (tile_cells - 1);
     const int column = place_.tile * tile_cells + own;
@@ -275,17 +297,15 @@ class TableSums {
       for (int row = threadIdx.x / tile_cells; row < window_.rows; row += blockDim.x / tile_cells) {
         A total = 0;
         for (int i = own; i < slots() * V; i += tile_cells) {
-          total +=
-              static_cast<std::make_signed_t<Cell>>(std::exchange(*cell(row, position(t), i), 0));
+          total += take(cell(row, position(t), i));
         }
         if (column < channels) move(t, row, window_.position[t] * channels + column, total);
       }
     }
     if (!wants(kTableBias)) return;
     for (int row = threadIdx.x; row < window_.rows; row += blockDim.x) {
-      const Cell total = std::exchange(bias_cells()[row], 0);
-      if (place_.tile == 0)
-        move(kTableBias, row, width - 1, static_cast<std::make_signed_t<Cell>>(total));
+      const A total = take(bias_cells() + row);
+      if (place_.tile == 0) move(kTableBias, row, width - 1, total);
     }
   }
 

@@ -1,16 +1,13 @@
-// Three ways to read the vector tables in a sweep, and an edge's terms with any of them.
-//
-// Each has:
-//   kLanes                      the size of a group, or 0 for any
-//   kAnyWidth                   whether it serves heads of several tiles
-//   shared_bytes(problem)       what it takes at the start of dynamic shared memory
-//   note_rows(edge)             loads the rows of the lane's own edge, between two calls of sync()
-//   of_step(place, step)        the Rows of the edge that the group takes; the whole warp calls it
-//   for_rows(rows, f)           calls f(row) for each axis
-//   look_up(rows, column, f)    calls f(table, sum over the axes) for each table that is given
+// Three ways to read the vector tables in a sweep. Each has the traits below, and:
+//   shared_bytes(problem, threads)  what it takes at the start of dynamic shared memory
+//   note_rows(edge)                 loads and checks the rows of the lane's own edge, between two
+//                                   calls of sync()
+//   of_step(place, step)            the Rows of the group's edge; the whole warp calls it
+//   for_rows(rows, f)               calls f(row) for each axis
+//   look_up(rows, column, f)        calls f(table, sum over the axes) for each given table
 #pragma once
 
-#include "neighbor_attention/cuda/sweep.cuh"
+#include "neighbor_attention/cuda/batch.cuh"
 
 namespace pointattn {
 
@@ -21,9 +18,20 @@ __device__ __forceinline__ char* dynamic_shared() {
   return reinterpret_cast<char*>(shared_words);
 }
 
-template <typename T>
-struct NoTables {
-  static constexpr bool kAny = false, kStaged = false, kComplete = false, kAnyWidth = false;
+struct TableTraits {
+  static constexpr int kLanes = 0;          // a group's size, if it is fixed and all have channels
+  static constexpr bool kAny = true;        // whether there may be vector tables
+  static constexpr bool kBiases = true;     // whether there may be table_bias or bias
+  static constexpr bool kStaged = false;    // whether the tables are in shared memory
+  static constexpr bool kComplete = false;  // whether all three are given, with three axes
+  static constexpr bool kAnyWidth = false;  // whether a head may have several tiles
+};
+
+// With a number of lanes, it is for plain attention on heads of just that width.
+template <typename T, int lanes = 0>
+struct NoTables : TableTraits {
+  static constexpr int kLanes = lanes;
+  static constexpr bool kAny = false, kBiases = lanes == 0;
   struct Rows {};
 
   POINTATTN_HOST_DEVICE static int shared_bytes(const Problem<T>&, int) { return 0; }
@@ -40,18 +48,26 @@ struct NoTables {
   __device__ void look_up(Rows, int, F) const {}
 };
 
-// The block's head of each table in shared memory, as S, for up to 16 channels and three axes.
-// A row is repeated to fill all banks and each group keeps to its own copy, so reads never
-// conflict.
-template <typename T, typename S, bool complete>
-class StagedTables {
+// The block's head of each table in shared memory, as S, for up to three axes. Reads never
+// conflict: a narrow row is repeated to fill all banks, and each group keeps to its own copy. A
+// wide one is cut into such lines, laid out [line][row][table].
+template <typename T, typename S, bool complete = false>
+class StagedTables : public TableTraits {
   static constexpr int V = kSumWidth<T>, kAxes = 3, kRowBits = 10;
   static constexpr int kSlots = kBankBytes / sizeof(Pack<S, V>);
 
  public:
-  static constexpr bool kAny = true, kStaged = true, kComplete = complete, kAnyWidth = false;
+  static constexpr int kLanes = complete ? kMinLanes : 0;
+  static constexpr bool kStaged = true, kComplete = complete;
   static constexpr int kRowBytes = kVectorTables * kBankBytes;
   using Rows = uint32_t;  // kRowBits for each axis
+
+  // Stratified Transformer's and SphereFormer's shape, whose kernels need no branches.
+  using Complete = StagedTables<T, S, true>;
+
+  static bool is_complete(const Problem<T>& problem) {
+    return problem.axes == kAxes && problem.channels == kMinLanes * V && (problem.given & 7) == 7;
+  }
 
   static bool fits(const Problem<T>& problem, int64_t bytes) {
     return problem.tiles == 1 && problem.axes <= kAxes && problem.table_rows <= 1 << kRowBits &&
@@ -67,9 +83,8 @@ class StagedTables {
         own_slot_(__cvta_generic_to_shared(dynamic_shared()) +
                   threadIdx.x % kSlots * sizeof(Pack<S, V>) +
                   place.member / kSlots * problem.table_rows * kRowBytes) {
-    const int per_row = max(place.lanes, kSlots);
     asm("" : "+r"(own_slot_));  // keeps the compiler from redoing this for each edge
-    const int width = problem.heads * problem.channels;
+    const int width = problem.heads * problem.channels, per_row = max(place.lanes, kSlots);
 #pragma unroll 2
     for (int row = threadIdx.x / per_row; row < problem.table_rows; row += blockDim.x / per_row) {
       Pack<S, V> packs[kVectorTables] = {};
@@ -122,8 +137,9 @@ class StagedTables {
     for (int axis = 0; axis < kAxes; ++axis) {
       using Bits = Word<sizeof(Pack<S, V>)>;
       Bits bits = {};
-      if (axis == 0 || axis < axes())
+      if (axis == 0 || axis < axes()) {
         bits = reinterpret_cast<const Bits&>(at(row_of(rows, axis), table));
+      }
       packs[axis] = same_bits<Pack<S, V>>(bits);
     }
     return widen(packs[0]) + widen(packs[1]) + widen(packs[2]);
@@ -147,12 +163,12 @@ class StagedTables {
 // Tables of any size, in the accumulation type, read through L1. Shared memory holds the rows of
 // each warp's batch, laid out [axis][thread].
 template <typename T>
-class CachedTables {
+class CachedTables : public TableTraits {
   using A = Acc<T>;
   static constexpr int V = kSumWidth<T>, kInFlight = 3;
 
  public:
-  static constexpr bool kAny = true, kStaged = false, kComplete = false, kAnyWidth = true;
+  static constexpr bool kAnyWidth = true;
   using Rows = const int*;
 
   POINTATTN_HOST_DEVICE static int shared_bytes(const Problem<T>& problem, int threads) {
@@ -224,7 +240,7 @@ class CachedTables {
 // Calls f<Tables>(problem) with the fastest way that serves this call. Staged tables may take
 // `shared_bytes`.
 template <typename F>
-void dispatch_tables(Attention attention, int64_t shared_bytes, bool all_wanted, F f) {
+void dispatch_tables(Attention attention, int64_t shared_bytes, F f) {
   dispatch_floating(*attention.q, [&]<typename T>() {
     const Problem<T> given(attention);
     const auto widened = [&] {
@@ -237,87 +253,18 @@ void dispatch_tables(Attention attention, int64_t shared_bytes, bool all_wanted,
       if (!attention.has_tables(kVectorTables)) {
         if (given.tiles == 1) return f.template operator()<NoTables<T>>(given);
       } else {
-        const auto staged = [&]<typename S>(const Problem<T>& problem) {
-          if (problem.axes == 3 && problem.channels == 16 && problem.given % 8 == 7 && all_wanted) {
-            return f.template operator()<StagedTables<T, S, true>>(problem);
-          }
-          f.template operator()<StagedTables<T, S, false>>(problem);
-        };
         const bool narrow = std::none_of(given.tables, given.tables + kVectorTables,
                                          [](Scalars<T> table) { return table.widened; });
-        if (narrow && StagedTables<T, T, false>::fits(given, shared_bytes)) {
-          return staged.template operator()<T>(given);
+        if (narrow && StagedTables<T, T>::fits(given, shared_bytes)) {
+          return f.template operator()<StagedTables<T, T>>(given);
         }
-        if (StagedTables<T, float, false>::fits(given, shared_bytes)) {
-          return staged.template operator()<float>(widened());
+        if (StagedTables<T, float>::fits(given, shared_bytes)) {
+          return f.template operator()<StagedTables<T, float>>(widened());
         }
       }
     }
     f.template operator()<CachedTables<T>>(widened());
   });
-}
-
-// One thread's channels of an edge's two ends. q includes the scale; the forward pass has no grad.
-template <typename T>
-struct Ends {
-  Channels<T> q, grad, k, v;
-};
-
-template <typename T>
-struct EdgeTerms {
-  Channels<T> key, query, value;  // k + Tq, q + Tk and v + Tv
-  Acc<T> logit = 0;               // this thread's share of q . key + k . Tk
-  Acc<T> weight_grad = 0;         // this thread's share of grad . value
-
-  __device__ __forceinline__ explicit EdgeTerms(const Ends<T>& ends)
-      : key(ends.k), query(ends.q), value(ends.v) {}
-
-  // Every kernel adds in this order, so that the backward pass finds the forward's very logits.
-  template <typename Tables>
-  __device__ __forceinline__ void add(const Ends<T>& ends, const Tables& tables,
-                                      typename Tables::Rows rows, int column) {
-    tables.look_up(rows, column, [&](int table, const Channels<T>& sum) {
-      if (table == kTableQ) key = key + sum;
-      if (table == kTableV) value = value + sum;
-      if (table == kTableK) {
-        query = query + sum;
-        logit = add_dot(logit, ends.k, sum);
-      }
-    });
-    logit = add_dot(logit, ends.q, key);
-    weight_grad = add_dot(weight_grad, ends.grad, value);
-  }
-};
-
-// The terms of the edge from query i to key j, for a thread's own channels. Where a head has
-// several tiles, its shares of the two products cover them all.
-template <typename T, typename Tables>
-__device__ __forceinline__ EdgeTerms<T> edge_terms(const Problem<T>& problem, const Place& place,
-                                                   const Tables& tables, typename Tables::Rows rows,
-                                                   int i, int j, const Ends<T>& ends,
-                                                   Rows<T> grad = {}) {
-  constexpr int V = kSumWidth<T>;
-  EdgeTerms<T> terms(ends);
-  terms.add(ends, tables, rows, place.column);
-  if (!place.active) terms.logit = terms.weight_grad = 0;
-  if (Tables::kAnyWidth && problem.tiles > 1) {
-    i = max(i, 0), j = max(j, 0);
-    terms.logit = terms.weight_grad = 0;
-#pragma unroll 1
-    for (int column = place.member * V; column < problem.channels; column += kWarp * V) {
-      const auto read = [&](const T* row) {
-        return widen(load<V>(row + place.offset - place.column + column));
-      };
-      const Ends<T> far = {read(problem.q[i]) * problem.scale,
-                           grad.data ? read(grad[i]) : Channels<T>{}, read(problem.k[j]),
-                           read(problem.v[j])};
-      EdgeTerms<T> tile(far);
-      tile.add(far, tables, rows, column);
-      terms.logit += tile.logit;
-      terms.weight_grad += tile.weight_grad;
-    }
-  }
-  return terms;
 }
 
 }  // namespace pointattn
