@@ -95,7 +95,7 @@ def test_graph_built_inside(source, device):
                 kept = (col % 3 > 0).nonzero()[:, 0]
                 row, col, rel = row[kept], col[kept], rel[kept]
             graph = pa.Graph.from_edges(row, col, x.shape[0], rel=rel)
-        return pa.neighbor_attention(*x.unbind(1), graph, table_k=table)
+        return pa.neighbor_attention(*x.unbind(1), graph, table_k=table, scale=x.shape[3] ** -0.7)
 
     def inputs(points):
         torch.manual_seed(0)

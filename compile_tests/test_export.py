@@ -46,7 +46,9 @@ def test_package_runs_in_a_fresh_process_at_another_size(device, tmp_path):
 class Attend(torch.nn.Module):
     def forward(self, v, graph, bias):
         q = torch.zeros_like(v)
-        return [pa.neighbor_attention(q, q, v, graph, bias=given) for given in (None, bias)]
+        return [
+            pa.neighbor_attention(q, q, v, graph, bias=given, scale=0.3) for given in (None, bias)
+        ]
 
 
 def attend_inputs(points, with_rel, device):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_pointattn.ops._ptr import ptr_from_batch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Who attends to whom: query ``i`` attends to the keys ``index[ptr[i]:ptr[i + 1]]``.
 
@@ -27,9 +27,11 @@ class Graph:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
         """Return the graph with its tensors on ``device``."""
-        ptr, index = (x.to(device, non_blocking=non_blocking) for x in (self.ptr, self.index))
-        rel = None if self.rel is None else self.rel.to(device, non_blocking=non_blocking)
-        return Graph(ptr, index, rel)
+
+        def move(x: Tensor) -> Tensor:
+            return x.to(device=device, non_blocking=non_blocking)
+
+        return Graph(move(self.ptr), move(self.index), None if self.rel is None else move(self.rel))
 
     @staticmethod
     def from_neighbors(index: Tensor, *, rel: Tensor | None = None) -> "Graph":

@@ -5,7 +5,9 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <new>
 #include <utility>
+#include <vector>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -41,6 +43,20 @@ struct VectorType<T, 1> {
 };
 template <typename T, int N>
 using Vector = typename VectorType<T, N>::type;
+
+template <typename T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kLine{64};
+
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), kLine)); }
+  void deallocate(T* data, size_t) { ::operator delete(data, kLine); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
+// Scratch memory that begins on a cache line, so that no register's worth of it straddles two.
+template <typename T>
+using Buffer = std::vector<T, LineAllocator<T>>;
 
 template <typename V>
 POINTATTN_INLINE V load_bits(const void* source) {

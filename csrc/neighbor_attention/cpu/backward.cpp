@@ -13,7 +13,7 @@ constexpr int kKeysPerRun = 16;  // consecutive keys with one owner
 // One thread's sums for the gradient of a table, in which a row has `width` elements.
 template <typename A>
 struct TableCopy {
-  std::vector<A> sums;
+  Buffer<A> sums;
   LongSums<A> long_sums;
 
   TableCopy(int64_t rows, int64_t width)
@@ -99,8 +99,11 @@ class Backward {
   void sweep_queries(std::span<const Segment> segments, int64_t base, TableCopies& copies) {
     const Inputs p = problem_;
     Logits logits(problem_);
-    std::vector<A> mean_grads(p.heads);
+    Buffer<A> mean_grads(p.heads);
     for (const Segment& s : segments) {
+      logits.prefetch_next(grad_, s.row);
+      logits.prefetch_next(out_, s.row);
+      if (kHasRest<T>) logits.prefetch_next(rest_, s.row);
       logits.compute(s);
       const T* const grad = grad_[s.row];
       for (int64_t h = 0; h < p.heads; ++h) {
@@ -113,9 +116,9 @@ class Backward {
         });
       }
       A* const weights = weights_of(s.begin - base);
-      for (int i = 0; i < s.count; ++i) {
-        const int64_t key = logits.keys[i];
-        for (int64_t h = 0; h < p.heads; ++h) {
+      for (int64_t h = 0; h < p.heads; ++h) {
+        for (int i = 0; i < s.count; ++i) {
+          const int64_t key = logits.keys[i];
           const A weight = logits.of(h)[i];
           A logit_grad = 0;
           if (key >= 0) {
@@ -272,7 +275,7 @@ class Backward {
   T* const grad_q_;
   A *const grad_k_, *const grad_v_;
   const Scalars<T> grad_bias_;
-  std::vector<A> weights_, piece_sums_;
+  Buffer<A> weights_, piece_sums_;
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ void attend_all(const Problem<T, Channels, Axes>& problem, const Segments& segme
   const int64_t heads = problem.heads, width = problem.width;
   T *const out = output_data<T>(result.out), *const rest = output_data<T>(result.rest);
   A* const stats = output_data<A>(result.stats);
-  std::vector<A> means(segments.pieces * width), piece_stats(segments.pieces * heads * 2);
+  Buffer<A> means(segments.pieces * width), piece_stats(segments.pieces * heads * 2);
   const std::span all(segments.list);
   share_out(all, count_parts(work_of(all) * width), [&](int64_t, std::span<const Segment> own) {
     const auto p = problem;

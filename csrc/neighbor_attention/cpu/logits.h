@@ -93,6 +93,7 @@ template <typename T, typename Channels, typename Axes>
 class Logits {
   using A = Acc<T>;
   using Inputs = Problem<T, Channels, Axes>;
+  static constexpr int kKeysAhead = 2 * kPrefetchDistance;
   static constexpr int kStride = kPiece + 16;  // keeps the heads in different sets of the cache
 
  public:
@@ -108,34 +109,55 @@ class Logits {
     A* const scaled = query.data();
     A* const values = values_.data();
     p.scale_query(segment.row, scaled);
-    for (int i = 0; i < segment.count; ++i) {
-      const int64_t edge = segment.begin + i, key = keys[i] = p.index[edge];
-      if (const int64_t ahead = edge + kPrefetchDistance; ahead < p.index.size) {
-        if (const int64_t next = p.index[ahead]; next >= 0) {
-          prefetch(p.k[next], p.width);
-          prefetch(p.v[next], p.width);
+    prefetch_next(p.q, segment.row);
+    const int count = segment.count;
+    int32_t aheads[kPiece];  // the keys of later edges
+    p.index.visit([&](auto* index) POINTATTN_INLINE_LAMBDA {
+      for (int i = 0; i < count; ++i) {
+        keys[i] = index[segment.begin + i];
+        aheads[i] = index[std::min(segment.begin + i + kKeysAhead, p.index.size - 1)];
+      }
+    });
+    p.rel.visit([&](auto* rel) POINTATTN_INLINE_LAMBDA {
+      for (int i = 0; i < count; ++i) {
+        for (int64_t a = 0; a < p.axes; ++a) {
+          rows[i][a] = a * p.rel.limit + rel[(segment.begin + i) * p.axes + a];
         }
       }
-      const typename Inputs::TableRows bins = rows[i] = p.table_rows(edge);
-      for (int64_t h = 0; h < p.heads; ++h) {
-        A logit = kHidden;
-        if (key >= 0) {
-          logit = p.sum(h, [&]<int M>(int64_t c) POINTATTN_INLINE_LAMBDA {
-            const auto k = load<M>(p.k[key] + c);
-            auto product = load<M>(scaled + c) * p.template plus<M>(k, kTableQ, bins, c);
-            if (p.tables[kTableK])
-              product += k * p.template plus<M>(-decltype(k){}, kTableK, bins, c);
-            return product;
-          });
-          if (const A* const table = p.tables[kTableBias]) {
-            for (int64_t a = 0; a < p.axes; ++a) logit += table[bins[a] * p.heads + h];
-          }
-          if (p.bias) logit += p.bias[edge * p.heads + h];
+    });
+    for (int64_t h = 0; h < p.heads; ++h) {
+      A* const logits = values + h * kStride;
+      for (int i = 0; i < count; ++i) {
+        if (aheads[i] >= 0) {
+          prefetch(p.k[aheads[i]] + h * p.channels, p.channels);
+          prefetch(p.v[aheads[i]] + h * p.channels, p.channels);
         }
-        values[h * kStride + i] = logit;
+        if (keys[i] < 0) {
+          logits[i] = kHidden;
+          continue;
+        }
+        logits[i] = p.sum(h, [&]<int M>(int64_t c) POINTATTN_INLINE_LAMBDA {
+          const auto k = load<M>(p.k[keys[i]] + c);
+          const auto product = load<M>(scaled + c) * p.template plus<M>(k, kTableQ, rows[i], c);
+          if (!p.tables[kTableK]) return product;
+          return product + k * p.template plus<M>(-decltype(k){}, kTableK, rows[i], c);
+        });
+      }
+      std::fill_n(logits + count, N, kHidden);
+      if (!p.bias && !p.tables[kTableBias]) continue;
+      for (int i = 0; i < count; ++i) {
+        if (keys[i] < 0) continue;
+        if (const A* const table = p.tables[kTableBias]) {
+          for (int64_t a = 0; a < p.axes; ++a) logits[i] += table[rows[i][a] * p.heads + h];
+        }
+        if (p.bias) logits[i] += p.bias[(segment.begin + i) * p.heads + h];
       }
     }
-    for (int64_t h = 0; h < p.heads; ++h) std::fill_n(of(h) + segment.count, N, kHidden);
+  }
+
+  // The gathers keep the hardware's prefetcher from following the rows.
+  POINTATTN_INLINE void prefetch_next(Rows<T> x, int64_t row) const {
+    prefetch(x[row + 1], problem_.width);
   }
 
   POINTATTN_INLINE A* of(int64_t head) { return values_.data() + head * kStride; }
@@ -163,13 +185,13 @@ class Logits {
     return sum_lanes<A, N>(sum);
   }
 
-  std::vector<A> query;  // with the scale
+  Buffer<A> query;  // with the scale
   int64_t keys[kPiece];
   typename Inputs::TableRows rows[kPiece];
 
  private:
   const Inputs& problem_;
-  std::vector<A> values_;
+  Buffer<A> values_;
 };
 
 template <typename A>

@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kKeyThreads<Tables>, kKeyBlocks<Tables>)
         grad_k = grad_k + terms.query * edge.logit_grad;
         grad_v = grad_v + grad * edge.weight;
       };
-      for_steps<2, !Tables::kAny>(place, task, first, own.point, queries, grads, take);
+      for_steps<Tables::kAny ? 2 : 4, !Tables::kAny>(place, task, first, own.point, queries, grads,
+                                                     take);
     }
     grad_k = add_across_lanes(grad_k, place.lanes, task.team);
     grad_v = add_across_lanes(grad_v, place.lanes, task.team);
