@@ -175,11 +175,10 @@ const Operator kOperators[] = {
      " Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None,"
      " Tensor? bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&neighbor_attention)},
-    {"_neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] "
-     "wanted,"
-     " Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, "
-     "Tensor? table_k,"
-     " Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]",
+    {"_neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest,"
+     " int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel,"
+     " Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias,"
+     " float? scale) -> Tensor[]",
      TORCH_BOX(&neighbor_attention_backward)},
 };
 

@@ -49,8 +49,8 @@ class Backward {
     std::vector<TableCopies> copies(parts);
     for (TableCopies& own : copies) {
       for (int t = 0; t < kTables; ++t) {
-        if (grads_.tables[t])
-          own[t].emplace(problem_.axes * rows, t == kTableBias ? problem_.heads : width);
+        if (!grads_.tables[t]) continue;
+        own[t].emplace(problem_.axes * rows, t == kTableBias ? problem_.heads : width);
       }
     }
     std::vector<std::array<std::optional<LongSums<A>>, 2>> key_sums(owners);
@@ -92,8 +92,7 @@ class Backward {
   }
 
  private:
-  // Two values per head: the weight and the gradient of the logit. Edges count from the slab's
-  // first.
+  // Per head, the weight and the gradient of the logit. Edges count from the slab's first.
   A* weights_of(int64_t edge) { return weights_.data() + 2 * edge * problem_.heads; }
 
   void sweep_queries(std::span<const Segment> segments, int64_t base, TableCopies& copies) {

@@ -14,6 +14,9 @@ namespace {
 template <typename Tables>
 constexpr int kBackwardThreads = Tables::kAny ? 512 : 128;
 
+template <typename Tables>
+constexpr int kBackwardBlocks = Tables::kAny ? 1 : 5;
+
 template <typename T>
 struct Backward {
   Rows<T> grad, out, rest;
@@ -48,7 +51,7 @@ __device__ __forceinline__ RowState<Acc<T>> row_state(const Problem<T>& problem,
 }
 
 template <typename T, typename Tables>
-__global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 5)
+__global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tables>)
     backward_kernel(const __grid_constant__ Problem<T> problem, const __grid_constant__ Sweep sweep,
                     const __grid_constant__ Backward<T> pass) {
   using A = Acc<T>;
@@ -103,8 +106,9 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, Tables::kAny ? 1 : 5
         if (place.member == step) own_weight = edge.weight, own_grad = edge.logit_grad;
         if (!place.active) return;
         grad_q = grad_q + terms.key * edge.logit_grad;
-        if (!listed && !tables_only)
+        if (!listed && !tables_only) {
           key_adder.add(key, terms.query * edge.logit_grad, grad * edge.weight);
+        }
         sums.add(tables, rows, {edge.logit_grad, edge.logit_grad, edge.weight},
                  {cell_q, k, cell_grad});
       };
@@ -138,7 +142,8 @@ struct Call {
   const RowResult& grad_q;
   const KeySums& key_sums;
   const std::optional<Tensor>& states;
-  bool ordered, clustered;
+  bool ordered;  // whether every sum must have a fixed order
+  bool clustered;
 };
 
 // Sweeps once for each window of the table sums.

@@ -25,8 +25,7 @@ __global__ void __launch_bounds__(kSamples)
     const int candidate = keys[threadIdx.x];
     unsigned long long hits = 0;
     for (int i = 0; i < count; ++i) hits += keys[i] == candidate;
-    if (hits >= kMinHits && (hits << 32 | candidate) > best)
-      atomicMax(&best, hits << 32 | candidate);
+    if (hits >= kMinHits) atomicMax(&best, hits << 32 | candidate);
   }
   __syncthreads();
   if (threadIdx.x == 0) hubs[blockIdx.x] = best ? static_cast<int>(best) : -1;
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(kSamples)
   for (int64_t i = threadIdx.x; i < size; i += kSamples) replicas[blockIdx.x * size + i] = 0;
 }
 
-// Block: one slot (x) and gradient (y). Thread: every kWarp-th column (x) of some copies (y).
+// Block: one slot of one of the two gradients. Thread: some columns (x) of some copies (y).
 template <typename A>
 __global__ void add_replicas_kernel(KeySumsView<A> view) {
   const int key = view.hubs[blockIdx.x / 2], which = blockIdx.x % 2;

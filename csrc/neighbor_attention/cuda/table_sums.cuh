@@ -66,8 +66,7 @@ class TableSums {
   };
 
  public:
-  // The shared memory that it takes. A row has `slots` packs for each table, and one cell for the
-  // bias.
+  // A row has `slots` packs for each vector table, and one cell for the bias.
   static int64_t shared_bytes(const SumWindow& window) {
     const int64_t cells = (Tables::kStaged ? kVectorTables : window.vectors) * window.slots * V + 1;
     return sizeof(Shared) + window.rows * cells * sizeof(Cell);
