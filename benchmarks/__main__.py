@@ -35,6 +35,8 @@ def passes(case: Case, function: Function, twice: Function, args: Sequence[Any])
     """Return the calls to time; ``twice`` stands in for ``function`` in the second derivative."""
     leaves = differentiable(args)
     grad = torch.randn_like(function(*args))
+    if case.spread:
+        grad *= (case.spread * torch.randn_like(grad[:, :1, :1])).exp()
     calls: list[Call] = [
         lambda: function(*args),
         lambda: torch.autograd.grad(function(*args), leaves, grad),

@@ -26,6 +26,7 @@ class Case:
     arguments: Callable[[], tuple[Any, ...]]
     second_derivative: bool = False
     formula: Callable[..., Tensor] | None = None  # the peer, if not the operator's reference
+    spread: float = 0  # of the logarithm of a factor on each row of the incoming gradient
 
     @property
     def name(self) -> str:
@@ -123,7 +124,10 @@ def _attention_cases(data: Path, device: str) -> Iterator[Case]:
         ("room-1, bfloat16", 1, torch.bfloat16),
         ("room-3", 3, torch.float32),
     ):
-        yield case(workload, bind(_stratified_arguments, stage, dtype, data, device))
+        arguments = bind(_stratified_arguments, stage, dtype, data, device)
+        yield case(workload, arguments)
+        if stage == 1:
+            yield case(f"{workload}, uneven gradient", arguments, spread=1)
     for channels in (16, 32, 64):
         arguments = bind(_nearest_arguments, channels, data, device)
         yield case(f"room-knn, D = {channels}", arguments)

@@ -55,9 +55,11 @@ class TableSums {
 
   // The mass may fill this much of a cell; the rest is for rounding.
   static constexpr A kRange = A(0.99) * (Cell{1} << (8 * sizeof(Cell) - 1));
-  // Beyond the margin, a scale may have room for this many times the block's largest mass. With
-  // heavy-tailed gradients, an estimate is more often too low than too high.
+  // Beyond the margin, a scale may have room for this many times the block's largest mass.
   static constexpr A kSlack = 4;
+  // A probe errs on the high side. It takes the largest of several short sums, which doubles it,
+  // and one large term in it counts for a whole epoch.
+  static constexpr A kProbeExcess = 4;
 
   struct alignas(16) Shared {
     A masses[kTables][kWarp];
@@ -251,7 +253,7 @@ class TableSums {
 
     edges = reduce_lanes(lane < warps ? shared_.edges[lane] : 0, 1, kWarp, Plus{});
     const A to_full_epoch = fmax(1.f, totals_.block_edges / max(edges, 1u));
-    const A margin = totals_.precision.margin;
+    const A margin = totals_.precision.margin / (probing ? kProbeExcess : 1);
     A masses[kTables], expected[kTables];
     bool stands = true;
 #pragma unroll
