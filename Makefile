@@ -11,10 +11,11 @@ build: .venv/installed
 demo: build
 	$(VENV) -m examples.demo $(ARGS)
 
+# The workers share the cores, so an idle thread must not spin.
 test: build
-	$(VENV) -m pytest -q --numprocesses auto --maxprocesses 8 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(VENV) -m pytest -q --numprocesses auto --maxprocesses 8 $(ARGS)
 
-bench: build
+bench: build .venv/peers
 	$(VENV) -m benchmarks $(ARGS)
 
 NATIVE = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
@@ -47,4 +48,8 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 
 .venv/linters: .venv/installed
 	$(VENV) -m pip install --quiet --no-build-isolation --editable '.[lint]'
+	touch $@
+
+.venv/peers: .venv/installed
+	$(VENV) -m pip install --quiet --no-build-isolation --editable '.[bench]'
 	touch $@

@@ -37,6 +37,10 @@ CPU_TARGETS = {
     "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl",
 }
 
+# Geometry rounds every product on its own, as stock PyTorch does, so that all devices find the
+# same distances. It also writes its kernels once, as lambdas.
+GEOMETRY_FLAGS = {"cxx": "-ffp-contract=off", "nvcc": "--fmad=false --extended-lambda"}
+
 RULES = """\
 rule cxx
   command = $cxx $common -fPIC -fvisibility=hidden -ffp-contract=fast -Wall -Wno-psabi $flags \
@@ -151,7 +155,11 @@ class _Library:
         for source in sorted(sources):
             output = f"{variant}/{source.relative_to(SOURCES)}.o"
             self._objects.append(output)
-            self.statements += [f"build {output}: {rule} {_escape(source)}", f"  flags = {flags}"]
+            own = GEOMETRY_FLAGS[rule] if source.is_relative_to(SOURCES / "geometry") else ""
+            self.statements += [
+                f"build {output}: {rule} {_escape(source)}",
+                f"  flags = {flags} {own}",
+            ]
 
     def link(self, linker: str) -> None:
         self.statements += [

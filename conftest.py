@@ -25,10 +25,11 @@ def cuda(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture
 def scans() -> Path:
-    """The folder with rooms.npz, which is not distributed."""
+    """The folder with rooms.npz and street.npz, which are not distributed."""
     folder = Path(os.environ.get("TORCH_POINTATTN_DATA", "data"))
-    if not (folder / "rooms.npz").exists():
-        pytest.skip(f"no rooms.npz in {folder}; set TORCH_POINTATTN_DATA")
+    for name in ("rooms.npz", "street.npz"):
+        if not (folder / name).exists():
+            pytest.skip(f"no {name} in {folder}; set TORCH_POINTATTN_DATA")
     return folder
 
 
@@ -44,3 +45,17 @@ def deterministic() -> Iterator[None]:
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def host_checks(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Bad values on a GPU raise the CPU's errors."""
+    monkeypatch.setenv("TORCH_POINTATTN_CHECK", "1")
+
+
+@pytest.fixture
+def fresh_compiler() -> Iterator[None]:
+    # The caches on disk do not notice a change to our derivative rules.
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield

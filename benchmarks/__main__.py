@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import measure
 from benchmarks.measure import Call
 from benchmarks.overhead import report_overhead
+from benchmarks.pooling import pooling_cases
+from benchmarks.spatial import SCANS, report_scaling, report_scans
 from benchmarks.workloads import Case, cases
 from torch_pointattn._compare import (
     TOLERANCE,
@@ -56,7 +59,11 @@ def passes(case: Case, function: Function, twice: Function, args: Sequence[Any])
 def _error(ours: Function, formula: Function, args: Sequence[Any], device: str) -> float:
     """Compare with the formula in float64, and stop if the result is not good enough to time."""
     actual = output_and_gradients(ours, args)
-    expected = output_and_gradients(formula, place(args, device, torch.float64))
+    wide = place(args, device, torch.float64)
+    for ours_leaf, leaf in zip(tree_leaves(args), tree_leaves(wide), strict=True):
+        if isinstance(leaf, Tensor):
+            leaf.requires_grad_(ours_leaf.requires_grad)
+    expected = output_and_gradients(formula, wide)
     error = max(map(relative_error, actual, expected))
     if error > TOLERANCE[actual[0].dtype]:
         raise SystemExit(f"{formula.__name__} differs from its formula by {error:.1e}")
@@ -64,7 +71,7 @@ def _error(ours: Function, formula: Function, args: Sequence[Any], device: str) 
 
 
 def _times(timer: Callable[[Call], float], calls: list[Call]) -> str:
-    return " / ".join(f"{t:.{3 if t < 1 else 2 if t < 10 else 0}f}" for t in map(timer, calls))
+    return " / ".join(measure.format_time(timer(call)) for call in calls)
 
 
 def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
@@ -91,11 +98,7 @@ def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
 
 def _profile(case: Case, device: str) -> None:
     ours = find_operator(case.operator)
-    print(case.name)
-    for name, time in measure.kernel_times(passes(case, ours, ours, case.arguments())[-1], device):
-        for noise in ("void ", "pointattn::", "(anonymous namespace)::", "at::native::"):
-            name = name.replace(noise, "")
-        print(f"  {time:8.3f}  {name.partition('(')[0][:80]}")
+    measure.print_kernels(case.name, passes(case, ours, ours, case.arguments())[-1], device)
 
 
 def _parse_options() -> argparse.Namespace:
@@ -107,12 +110,14 @@ def _parse_options() -> argparse.Namespace:
         "--data",
         type=Path,
         default=os.environ.get("TORCH_POINTATTN_DATA", "data"),
-        help="the folder with rooms.npz (default: $TORCH_POINTATTN_DATA, or data)",
+        help="the folder with the scans (default: $TORCH_POINTATTN_DATA, or data)",
     )
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's)")
-    parser.add_argument("--no-peer", action="store_true", help="leave out the compiled formula")
+    parser.add_argument("--no-peer", action="store_true", help="time our operators alone")
     parser.add_argument("--profile", action="store_true", help="list our kernels' times instead")
     parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
+    parser.add_argument("--geometry", action="store_true", help="time search and windows instead")
+    parser.add_argument("--scaling", action="store_true", help="time those on large, odd clouds")
     return parser.parse_args()
 
 
@@ -125,9 +130,16 @@ def main() -> None:
     print(f"{hardware}, PyTorch {torch.__version__}")
     if options.overhead:
         return report_overhead(device)
+    if options.geometry or options.scaling:
+        if not all((options.data / f"{scan}.npz").exists() for scan in SCANS):
+            raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
+        if options.geometry:
+            report_scans(options.data, device, not options.no_peer, options.profile)
+        return report_scaling(options.data, device) if options.scaling else None
 
     wanted = options.names or [""]
-    chosen = [case for case in cases(options.data, device) if any(n in case.name for n in wanted)]
+    known = *cases(options.data, device), *pooling_cases(options.data, device)
+    chosen = [case for case in known if any(n in case.name for n in wanted)]
     if not (options.data / "rooms.npz").exists():
         print(f"Skipping the rooms: there is no rooms.npz in {options.data}; see --data")
         chosen = [case for case in chosen if not case.workload.startswith("room")]

@@ -74,7 +74,7 @@ def peak_megabytes(call: Call, device: str) -> float:
     return max(accumulate((event.nbytes() for event in events), initial=0)) / 1e6
 
 
-def kernel_times(call: Call, device: str) -> list[tuple[str, float]]:
+def _kernel_times(call: Call, device: str) -> list[tuple[str, float]]:
     """Return the kernels of one call, or on the CPU its operators, in order."""
     call()
     activity = ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU
@@ -86,3 +86,17 @@ def kernel_times(call: Call, device: str) -> list[tuple[str, float]]:
     if device == "cuda":
         return [(e.name, e.device_time / 1e3) for e in events if e.device_type == DeviceType.CUDA]
     return [(e.name, e.self_cpu_time_total / 1e3) for e in events if e.self_cpu_time_total > 300]
+
+
+def print_kernels(title: str, call: Call, device: str) -> None:
+    """List the times of one call's kernels."""
+    print(title)
+    for name, duration in _kernel_times(call, device):
+        for noise in ("void ", "pointattn::", "(anonymous namespace)::", "at::native::"):
+            name = name.replace(noise, "")
+        print(f"  {duration:8.3f}  {name.partition('(')[0][:80]}")
+
+
+def format_time(milliseconds: float) -> str:
+    """Round to about three digits."""
+    return f"{milliseconds:.{3 if milliseconds < 1 else 2 if milliseconds < 10 else 0}f}"

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import torch_pointattn as pa
-from benchmarks.geometry import farthest_samples, nearest_neighbors, stratified_edges
+from benchmarks.scans import room_graph, room_neighbors
 
 HEADS, CHANNELS, TABLE_ROWS = 3, 16, 64
 
@@ -33,35 +32,14 @@ class Case:
         return f"{self.operator}, {self.workload}"
 
 
-def _rooms(data: Path) -> tuple[Tensor, Tensor]:
-    scan = np.load(data / "rooms.npz")
-    return torch.from_numpy(scan["xyz"]), pa.ptr_from_offset(torch.tensor(scan["offset"]))
-
-
-@functools.cache
-def room_graph(data: Path, device: str, stage: int = 1) -> tuple[Tensor, ...]:
-    """Return room-1 or room-3 as (ptr, row, col, rel)."""
-    xyz, clouds = _rooms(data)
-    for _ in range(stage - 1):
-        samples, clouds = farthest_samples(xyz, clouds, 4)
-        xyz = xyz[samples]
-    zoom = 2 ** (stage - 1)
-    row, col, rel = stratified_edges(xyz, clouds, size=0.16 * zoom, stride=8, step=0.01 * zoom)
-    return tuple(part.to(device) for part in (pa.ptr_from_batch(row, len(xyz)), row, col, rel))
-
-
-@functools.cache
-def _room_neighbors(data: Path, device: str) -> pa.Graph:
-    xyz, clouds = _rooms(data)
-    return pa.Graph.from_neighbors(nearest_neighbors(xyz.to(device), clouds, 16))
-
-
 def _floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
 
 
 def _room_arguments(operator: str, data: Path, device: str) -> tuple[Any, ...]:
-    ptr, row, col, rel = room_graph(data, device)
+    graph = room_graph(data, device)
+    ptr, col, rel = graph.ptr, graph.index, graph.rel
+    row = pa.batch_from_ptr(ptr, len(col))
     q, k = (_floats(device, len(ptr) - 1, HEADS, CHANNELS) for _ in range(2))
     tables = [_floats(device, TABLE_ROWS, HEADS, CHANNELS, 3) for _ in range(2)]
     weight = _floats(device, len(row), HEADS)
@@ -87,12 +65,13 @@ def _attention_arguments(
 def _stratified_arguments(
     stage: int, dtype: torch.dtype, data: Path, device: str
 ) -> tuple[Any, ...]:
-    ptr, _, col, rel = room_graph(data, device, stage)
-    return _attention_arguments(pa.Graph(ptr, col, rel), HEADS * 2 ** (stage - 1), dtype=dtype)
+    return _attention_arguments(
+        room_graph(data, device, stage), HEADS * 2 ** (stage - 1), dtype=dtype
+    )
 
 
 def _nearest_arguments(channels: int, data: Path, device: str) -> tuple[Any, ...]:
-    return _attention_arguments(_room_neighbors(data, device), HEADS, channels)
+    return _attention_arguments(room_neighbors(data, device), HEADS, channels)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, index: Tensor, *__: Any) -> Tensor:

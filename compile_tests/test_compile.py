@@ -13,14 +13,6 @@ from torch_pointattn._compare import find_operator, output_and_gradients, place
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-@pytest.fixture
-def fresh_compiler():
-    # The caches on disk do not notice a change to our derivative rules.
-    torch.compiler.reset()
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
-
-
 def compiled(function, **options):
     return torch.compile(lambda *args: function(*args), fullgraph=True, **options)
 

@@ -27,25 +27,36 @@ _grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shap
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
+_window_of_points(Tensor ptr, Tensor order) -> Tensor
 attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
 attention_relation_step(Tensor query, Tensor key, Tensor weight, Tensor index_target, Tensor index_refer) -> Tensor
 attention_step2_with_rel_pos_value_v2(Tensor attn, Tensor v, Tensor index0_offsets, SymInt n_max, Tensor index1, Tensor table, Tensor rel_idx) -> Tensor
 batch_from_ptr(Tensor ptr, SymInt num_points) -> Tensor
+curve_windows(Tensor xyz, float? voxel, SymInt size, Tensor? ptr=None, str curve="hilbert", int? depth=None) -> (Tensor, Tensor, Tensor)
 dot_prod_with_idx_v3(Tensor q, Tensor index_q_offsets, SymInt n_max, Tensor k, Tensor index_k, Tensor table_q, Tensor table_k, Tensor rel_idx) -> Tensor
 edge_aggregate(Tensor weight, Tensor v, Tensor row, Tensor col, SymInt num_rows) -> Tensor
 edge_dot(Tensor q, Tensor k, Tensor row, Tensor col) -> Tensor
 edge_softmax(Tensor logits, Tensor ptr) -> Tensor
 edge_table_aggregate(Tensor weight, Tensor table, Tensor index, Tensor rel, SymInt num_rows) -> Tensor
 edge_table_dot(Tensor x, Tensor table, Tensor index, Tensor rel) -> Tensor
+farthest_point_sample(Tensor xyz, Tensor? ptr=None, float? ratio=None, SymInt? count=None, Tensor? counts=None) -> (Tensor, Tensor)
 fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tensor uw, Tensor? m, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, SymInt num_heads) -> Tensor
 grid_bias(Tensor logits, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask=None) -> Tensor
+group(Tensor x, Tensor index) -> Tensor
 index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
 index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
+interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)
+knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, float? radius=None) -> (Tensor, Tensor)
 neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
+pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)
 ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor
 ptr_from_offset(Tensor offset) -> Tensor
+relative_bins(Tensor xyz, Tensor ptr, Tensor index, float extent, float step, Tensor? queries=None) -> Tensor
 relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
 relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymInt t_q, SymInt h_q, SymInt w_q, SymInt t_k, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
+stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float shift=0., float? step=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
+unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
+voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
 """,
     )
 
@@ -75,6 +86,10 @@ edge_table_aggregate -> float32[?, 3, 16]
 edge_softmax -> float32[?, 3]
 neighbor_attention -> float32[?, 3, 16]
 index_mul -> float32[?, 3, 16]
+group -> float32[?, ?, 3, 16]
+pool -> float32[?, 3, 16]
+unpool -> float32[?, 3, 16]
+interpolate -> float32[?, 3, 16]
 grid_bias -> float32[?, 56, 330]
 ptr_from_offset -> int32[?]
 ptr_from_batch -> int32[?]

@@ -1,4 +1,4 @@
-"""The demo network's inputs, from a brute-force neighbour search in stock PyTorch.
+"""The demo network's inputs, from a neighbour search on the map.
 
 A point attends to its nearest points on the map, and to the lowest points of nearby cells of three
 sizes. Those are mostly ground, so even the middle of a large roof sees how high it is.
@@ -17,35 +17,28 @@ NUM_FEATURES = 3 * (1 + len(CELLS))
 AXES, TABLE_ROWS = 4, 32
 
 
-def _nearest(xy: Tensor, among: Tensor, count: int) -> Tensor:
+def _nearest(on_map: Tensor, among: Tensor, count: int) -> Tensor:
     """Return (N, count) of ``among``, whose farthest is repeated if there are too few."""
-    found = min(count, len(among))
-    chunks = xy.split(max(1, 2**24 // len(among)))
-    candidates = xy[among]
-    ranks = [torch.cdist(chunk, candidates).topk(found, largest=False).indices for chunk in chunks]
-    return among[torch.cat(ranks)][:, torch.arange(count).clamp(max=found - 1)]
+    index, _ = pa.knn(on_map[among], count, queries=on_map)
+    return among[index[:, torch.arange(count).clamp(max=len(among) - 1)]]
 
 
-def _lowest_per_cell(xyz: Tensor, size: float) -> Tensor:
-    cells, cell = (xyz[:, :2] // size).unique(dim=0, return_inverse=True)
-    upwards = xyz[:, 2].argsort()
-    rank = torch.arange(len(xyz), device=xyz.device)
-    first = rank.new_zeros(len(cells)).scatter_reduce(
-        0, cell[upwards], rank, "amin", include_self=False
-    )
-    return upwards[first]
+def _lowest_per_cell(on_map: Tensor, z: Tensor, size: float) -> Tensor:
+    upwards = z.argsort()
+    cells = pa.voxel_windows(on_map[upwards], size, origin=0)
+    return upwards[cells.order[cells.ptr[:-1]]]  # A cell's members keep their order.
 
 
 def prepare(xyz: Tensor) -> tuple[Tensor, pa.Graph]:
     """Return features and a graph, made of heights and distances but no bearings."""
-    xy, z = xyz[:, :2], xyz[:, 2]
-    groups = [_nearest(xy, torch.arange(len(xyz), device=xyz.device), NEAREST)]
-    groups += [_nearest(xy, _lowest_per_cell(xyz, size), PER_CELL_SIZE) for size in CELLS]
+    on_map, z = xyz * xyz.new_tensor([1, 1, 0]), xyz[:, 2]
+    groups = [_nearest(on_map, torch.arange(len(xyz), device=xyz.device), NEAREST)]
+    groups += [_nearest(on_map, _lowest_per_cell(on_map, z, s), PER_CELL_SIZE) for s in CELLS]
     heights = [z[:, None] - z[group] for group in groups]
     summaries = [f(height, 1) for height in heights for f in (torch.amin, torch.mean, torch.amax)]
 
     col = torch.cat(groups, 1)
-    height, distance = torch.cat(heights, 1), (xy[:, None] - xy[col]).norm(dim=2)
+    height, distance = torch.cat(heights, 1), (on_map[:, None] - on_map[col]).norm(dim=2)
     middle = TABLE_ROWS / 2
     axes = [
         middle + 3 * (4 * height).asinh(),

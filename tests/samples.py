@@ -1,5 +1,6 @@
 """The table of samples. Every generic test crosses it with devices and dtypes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -30,7 +31,8 @@ LISTS = tuple(name for name in OPERATORS if name not in GRID)
 FLOATING = tuple(name for name in OPERATORS if name not in PTR)
 EDGE = tuple(name for name in LISTS if name not in PTR)
 ATTENTION = ("neighbor_attention",)
-NATIVE = (*NATIVE_EDGE, *ATTENTION, "edge_softmax", "index_mul")
+POOLING = ("group", "pool", "unpool", "interpolate")
+NATIVE = (*NATIVE_EDGE, *ATTENTION, *POOLING, "edge_softmax", "index_mul")
 
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
 
@@ -118,7 +120,7 @@ def _rows():
     yield "many_rows", (*PTR, "edge_softmax"), dict(queries=90_001, edges=70_003)
     yield "one_long_row", LISTS, dict(order="one_row", edges=30_001)
     yield "one_popular_key", EDGE, dict(order="one_key", queries=700, edges=5003)
-    yield "missing", NATIVE_EDGE + ATTENTION, dict(missing=True, edges=2003)
+    yield "missing", NATIVE_EDGE + ATTENTION + POOLING, dict(missing=True, edges=2003)
     for heads, channels in (
         (1, 1),
         (4, 8),
@@ -137,6 +139,9 @@ def _rows():
         yield f"table_{axes}x{rows}", TABLE, dict(axes=axes, table_rows=rows, missing=True)
 
     yield from _attention_rows()
+
+    yield "wide", POOLING, dict(heads=1, channels=1100)
+    yield "long_rows", ["pool"], dict(queries=12, keys=900, edges=5003, missing=True)
 
     for mask in (None, "QK", "B1K", "BQ1", "K", "111"):
         yield f"mask_{mask}", GRID, dict(mask=mask)
@@ -193,6 +198,16 @@ SAMPLES = {
     for name, operators, changes, *layout in _rows()
     for operator in operators
 }
+# With equal rows in x, the gradient of `distance` is zero and has no magnitude to compare with.
+SAMPLES["interpolate", "expanded_row"] = Sample(
+    "interpolate", Sizes(), lambda x: expanded_row(x) if x.dim() == 2 else x
+)
+SAMPLES |= {
+    (operator, f"{reduce}_{name}"): replace(sample, sizes=replace(sample.sizes, reduce=reduce))
+    for (operator, name), sample in SAMPLES.items()
+    for reduce in ("max", "sum")
+    if operator == "pool"
+}
 
 
 def samples(*names, operators=OPERATORS):
@@ -212,3 +227,7 @@ def assert_matches(actual, expected, dtype):
         tolerance = TOLERANCE[dtype] if theirs.is_floating_point() else 0
         error = relative_error(ours, theirs)
         assert error <= tolerance, f"result {position} is off by {error:.2e} of its magnitude"
+
+
+def raises(operator, message):
+    return pytest.raises(RuntimeError, match="^" + re.escape(f"{operator}: {message}"))

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from benchmarks.workloads import room_graph
+from benchmarks.scans import room_graph
 from tests.samples import Sample, assert_matches
 from torch_pointattn._compare import differentiable, place
 from torch_pointattn._inputs import Sizes
@@ -114,7 +114,8 @@ def test_half_type_beside_the_formula(spread, offset, edges, dtype, device):
 @pytest.mark.parametrize("factor", [1, 1e-6, 65536])
 @pytest.mark.parametrize("spread", [1, 0.02])
 def test_half_type_on_a_room(spread, factor, dtype, device, scans):
-    ptr, _, index, rel = room_graph(scans, device, stage=1 if device == "cuda" else 3)
+    graph = room_graph(scans, device, stage=1 if device == "cuda" else 3)
+    ptr, index, rel = graph.ptr, graph.index, graph.rel
     q, k, v, grad = seeded_randn(4, len(ptr) - 1, 3, 16, device=device)
     tables = spread * seeded_randn(3, 3, 64, 3, 16, device=device)
     args = place((q, k, v, ptr, index, rel, *tables), device, dtype)

@@ -1,12 +1,10 @@
 """The table of bad inputs: a valid call, one argument spoiled, and the message that it earns."""
 
-import re
-
 import pytest
 import torch
 
 from tests.process import run_python
-from tests.samples import SAMPLES
+from tests.samples import SAMPLES, raises
 from torch_pointattn import _libraries
 
 
@@ -50,6 +48,14 @@ OFFSET = "offset must hold the end of each cloud as int32 or int64 that never de
 # (3, 2, 8) in a batch of 6.
 # fmt: off
 BAD_TYPES_AND_SHAPES = [
+    ("group", "x", to_int, "x must be float16, bfloat16, float32 or float64, got int32"),
+    ("group", "x", torch.sum, "x must have shape (M, ...), got ()"),
+    ("group", "index", to_float, "index must be int32 or int64, got float32"),
+    ("pool", "reduce", given("min"), "reduce must be 'max', 'mean' or 'sum', got 'min'"),
+    ("unpool", "x", shorter, "ptr must have shape (23,) to match x, got (24,)"),
+    ("unpool", "num_points", given(-1), "num_points must be in [0, 2^31), got -1"),
+    ("interpolate", "index", first, "index must have shape (N, K), got (9,)"),
+    ("interpolate", "distance", narrower, "distance must have shape (23, 9) to match index, got"),
     ("edge_dot", "q", first, "q must have shape (N, H, D), got (3, 16)"),
     ("edge_dot", "q", to_int, "q must be float16, bfloat16, float32 or float64, got int32"),
     ("edge_dot", "k", narrower, "k must have shape (M, 3, 16) to match q, got (29, 3, 15)"),
@@ -121,6 +127,11 @@ BAD_TYPES_AND_SHAPES = [
 
 # CUDA kernels assert on these, unless TORCH_POINTATTN_CHECK is set.
 BAD_VALUES = [
+    ("group", "index", put((2, 5), 29), "index must be -1 or in [0, 29), got 29 at index[2, 5]"),
+    ("pool", "index", put(7, -2), "index must be -1 or in [0, 29), got -2 at index[7]"),
+    ("pool", "ptr", put(3, 900), f"ptr {PTR} ptr[4] = "),
+    ("unpool", "index", put(7, 29), "index must be -1 or in [0, 29), got 29 at index[7]"),
+    ("interpolate", "index", put((0, 8), 29), "index must be -1 or in [0, 29), got 29 at index[0,"),
     ("edge_dot", "row", put(5, 23), "row must be -1 or in [0, 23), got 23 at row[5]"),
     ("edge_dot", "col", wide(210, 2**32), "col must be -1 or in [0, 29), got 4294967296 at"),
     ("edge_aggregate", "row", put(0, -2), "row must be -1 or in [0, 23), got -2 at row[0]"),
@@ -169,10 +180,8 @@ ALL = BAD_TYPES_AND_SHAPES + BAD_VALUES + BAD_LEGACY_VALUES
 
 
 @pytest.mark.parametrize(("operator", "argument", "change", "message"), ALL, ids=ids(ALL))
-def test_message(operator, argument, change, message, device, monkeypatch):
-    if device == "cuda":
-        monkeypatch.setenv("TORCH_POINTATTN_CHECK", "1")
-    with pytest.raises(RuntimeError, match="^" + re.escape(f"{operator}: {message}")):
+def test_message(operator, argument, change, message, device, host_checks):
+    with raises(operator, message):
         call_spoiled(operator, argument, change, device)
 
 

@@ -28,7 +28,7 @@ def test_inputs_written_on_a_side_stream(sample, cuda):
     assert_matches(actual, expected, torch.float64)
 
 
-@samples("typical")
+@samples("typical", "max_typical")
 def test_graph_capture(sample, cuda, either_mode):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""The operators with legacy names against what the original CUDA kernels returned."""
+"""Our operators against what the original implementations returned."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import torch_pointattn as pa
 from tests.samples import assert_matches
 from torch_pointattn._inputs import OPERATORS
 
@@ -59,3 +60,13 @@ def test_relative_positioning_backward(case, device):
     inputs = [torch.zeros_like(result, requires_grad=True) for result in expected]
     output = getattr(ops, f"relative_positioning_{len(extents) // 2}d")(*inputs, *extents, None)
     assert_matches(torch.autograd.grad(output, inputs, grad), expected, torch.float32)
+
+
+@pytest.mark.parametrize("depth", [4, 8, 9, 16])
+@pytest.mark.parametrize("curve", ["z", "z-trans", "hilbert", "hilbert-trans"])
+def test_curves_of_point_transformer_v3(curve, depth, device):
+    recording = np.load(Path(__file__).parent / "data" / "curves_golden.npz")
+    voxels, codes = (torch.from_numpy(recording[f"{key}_{depth}"]) for key in ("grid", curve))
+    windows = pa.curve_windows(voxels.to(device), None, 128, curve=curve, depth=depth)
+    assert windows.order.tolist() == codes.argsort(stable=True).tolist()
+    assert windows.ptr.tolist() == [0, 128, 256, 300]

@@ -15,7 +15,7 @@ from tests.process import run_python
 from tests.samples import FLOATING, TINY, Sample, samples
 from torch_pointattn import reference
 from torch_pointattn._compare import differentiable, place
-from torch_pointattn._inputs import OPERATORS
+from torch_pointattn._inputs import GEOMETRY, OPERATORS, draw_clouds
 
 
 def registered_operators():
@@ -26,29 +26,41 @@ def registered_operators():
 
 def test_every_public_operator_has_samples_and_a_reference():
     public = {name for name in registered_operators() if not name.startswith("_")}
-    assert public == set(OPERATORS) == set(reference.__all__)
-    assert set(pa.__all__) - {"Graph"} <= public
+    assert public == {*OPERATORS, *GEOMETRY} == set(reference.__all__)
+    assert set(pa.__all__) - {"Graph", "Windows"} <= public
 
 
-@samples("typical", "transposed", "no_edges", "no_batch")
+@samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
 def test_opcheck(sample, device):
     torch.library.opcheck(sample.overload, sample.arguments(device, torch.float64))
 
 
-class PrivateCalls(TorchDispatchMode):
+class Calls(TorchDispatchMode):
+    """Records the last call of each operator."""
+
     def __init__(self):
         super().__init__()
         self.calls = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.name().startswith("torch_pointattn::_"):
-            self.calls[op._opname] = op, args
+        self.calls[op._opname] = op, args
         return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=["float16", "float64"])
+@pytest.mark.parametrize("name", GEOMETRY)
+def test_opcheck_of_geometry(name, device, dtype):
+    xyz, ptr = place(draw_clouds(20, 31), device, dtype)
+    with Calls() as seen:
+        result = GEOMETRY[name](getattr(pa, name), xyz, ptr)
+    assert not differentiable(result)
+    torch.library.opcheck(*seen.calls[name])
 
 
 @pytest.mark.parametrize("name", [name for name in registered_operators() if name.startswith("_")])
 def test_opcheck_of_private_operator(name, device):
-    with PrivateCalls() as seen:
+    with Calls() as seen:
+        pa.voxel_windows(draw_clouds(9)[0].to(device), 0.5).to_graph()
         for operator in (
             "edge_table_dot",
             "edge_softmax",
@@ -87,9 +99,10 @@ def test_docstring_examples(module):
     assert doctest.testmod(source, extraglobs={"torch": torch}).failed == 0
 
 
-def test_docstring_examples_of_graph():
-    runner, names = doctest.DocTestRunner(), {"torch": torch, "Graph": pa.Graph}
-    for example in doctest.DocTestFinder().find(pa.Graph, module=False, globs=names):
+@pytest.mark.parametrize("structure", [pa.Graph, pa.Windows])
+def test_docstring_examples_of_structure(structure):
+    runner, names = doctest.DocTestRunner(), {"torch": torch, structure.__name__: structure}
+    for example in doctest.DocTestFinder().find(structure, module=False, globs=names):
         runner.run(example)
     assert runner.tries > 0 == runner.failures
 
@@ -98,12 +111,13 @@ def test_self_check():
     result = run_python("-m", "torch_pointattn", TORCH_POINTATTN_CPU="portable")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "CPU kernels:  portable" in result.stdout
-    assert result.stdout.count(" ok ") == len(OPERATORS) * (1 + torch.cuda.device_count())
+    assert result.stdout.count(" ok ") == len(reference.__all__) * (1 + torch.cuda.device_count())
 
 
 @pytest.mark.parametrize("target", ["portable", "avx2"])
 def test_narrower_instruction_set(target):
     tests = [f"tests/test_values.py::{name}" for name in ("test_values", "test_converters")]
+    tests += [f"tests/test_geometry.py::test_{x}" for x in ("equals_brute_force", "knn_options")]
     result = run_python("-m", "pytest", "-q", *tests, "-k", "cpu", TORCH_POINTATTN_CPU=target)
     assert result.returncode == 0, result.stdout[-3000:]
 

@@ -62,7 +62,7 @@ def test_one_gradient_at_a_time(sample, device):
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
-@samples("typical", "many_edges", operators=FLOATING)
+@samples("typical", "many_edges", "max_typical", operators=FLOATING)
 def test_non_finite_gradient_is_passed_on(sample, device, poison):
     args = sample.arguments(device)
     output = sample.function(*args)

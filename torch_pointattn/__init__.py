@@ -6,22 +6,42 @@ from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._grid import grid_bias
 from torch_pointattn.ops._index_mul import index_mul
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
+from torch_pointattn.ops._partition import (
+    curve_windows,
+    relative_bins,
+    stratified_graph,
+    voxel_windows,
+)
+from torch_pointattn.ops._pool import group, interpolate, pool, unpool
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
+from torch_pointattn.ops._search import farthest_point_sample, knn
 from torch_pointattn.ops._softmax import edge_softmax
+from torch_pointattn.ops._windows import Windows
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Graph",
+    "Windows",
     "batch_from_ptr",
+    "curve_windows",
     "edge_aggregate",
     "edge_dot",
     "edge_softmax",
     "edge_table_aggregate",
     "edge_table_dot",
+    "farthest_point_sample",
     "grid_bias",
+    "group",
     "index_mul",
+    "interpolate",
+    "knn",
     "neighbor_attention",
+    "pool",
     "ptr_from_batch",
     "ptr_from_offset",
+    "relative_bins",
+    "stratified_graph",
+    "unpool",
+    "voxel_windows",
 ]

@@ -10,11 +10,12 @@ from torch_pointattn._compare import (
     TOLERANCE,
     find_operator,
     find_reference,
+    identical,
     output_and_gradients,
     place,
     relative_error,
 )
-from torch_pointattn._inputs import OPERATORS, Sizes, draw_arguments
+from torch_pointattn._inputs import GEOMETRY, OPERATORS, Sizes, draw_arguments, draw_clouds
 
 
 def _describe_cuda() -> str:
@@ -31,15 +32,25 @@ def _describe(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
 
 
-def _check(name: str, device: torch.device) -> tuple[bool, str]:
+def _check_features(name: str, device: torch.device) -> tuple[bool, str]:
     args = place(draw_arguments(name, Sizes(mask=None)), device, torch.float32)
     expected = output_and_gradients(find_reference(name), place(args, "cpu", torch.float64))
+    error = max(map(relative_error, output_and_gradients(find_operator(name), args), expected))
+    return error <= TOLERANCE[torch.float32], f"{error:.1e}"
+
+
+def _check_geometry(name: str, device: torch.device) -> tuple[bool, str]:
+    xyz, ptr = draw_clouds(300, 1100)
+    actual = GEOMETRY[name](find_operator(name), xyz.to(device), ptr.to(device))
+    same = identical(actual, GEOMETRY[name](find_reference(name), xyz, ptr))
+    return same, "exact" if same else "differs from brute force"
+
+
+def _check(name: str, device: torch.device) -> tuple[bool, str]:
     try:
-        actual = output_and_gradients(find_operator(name), args)
+        return (_check_geometry if name in GEOMETRY else _check_features)(name, device)
     except RuntimeError as failure:
         return False, str(failure).splitlines()[0]
-    error = max(map(relative_error, actual, expected))
-    return error <= TOLERANCE[torch.float32], f"{error:.1e}"
 
 
 def _main() -> int:
@@ -50,7 +61,7 @@ def _main() -> int:
     failures = 0
     for device in [torch.device("cpu"), *gpus]:
         print(f"\n{_describe(device)}: float32 outputs and gradients against float64")
-        for name in OPERATORS:
+        for name in (*OPERATORS, *GEOMETRY):
             passed, detail = _check(name, device)
             failures += not passed
             print(f"  {name:<40}{'ok' if passed else 'FAILED':<8}{detail}")

@@ -18,14 +18,22 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, t
 
 def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Let a function that takes a graph be called as its registered operator is."""
-    if getattr(function, "__name__", None) != "neighbor_attention":
-        return function
 
     def neighbor_attention(*args: Any) -> Tensor:
         options = dict(zip((*TERMS, "scale"), args[6:], strict=False))
         return function(*args[:3], Graph(*args[3:6]), **options)
 
-    return neighbor_attention
+    def pool(x: Tensor, *args: Any) -> Tensor:
+        if isinstance(args[0], Tensor):
+            args = Graph(*args[:2]), *args[2:]
+        return function(x, *args)
+
+    adapters: dict[str, Any] = {
+        "neighbor_attention": neighbor_attention,
+        "pool": pool,
+        "unpool": pool,
+    }
+    return adapters.get(getattr(function, "__name__", ""), function)
 
 
 def find_operator(name: str) -> Callable[..., Tensor]:
@@ -63,6 +71,15 @@ def output_and_gradients(function: Callable[..., Tensor], args: Sequence[Any]) -
     grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     grad = ((grad * 32).round() / 32).to(output.device, output.dtype)
     return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+
+
+def identical(actual: Any, expected: Any) -> bool:
+    """Tell whether two results hold the same tensors, in dtype and in every value."""
+    ours, theirs = tree_leaves(actual), tree_leaves(expected)
+    return len(ours) == len(theirs) and all(
+        a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu()) if isinstance(a, Tensor) else a is b
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torch_pointattn import Graph
+
 TERMS = ("table_q", "table_k", "table_v", "table_bias", "bias")  # attention's optional ones
 
 
@@ -28,6 +30,7 @@ class Sizes:
     rel_dtype: torch.dtype = torch.int32
     terms: tuple[str, ...] = TERMS
     scale: float | None = None
+    reduce: str = "mean"
     batch: int = 6
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
     k_shape: tuple[int, ...] = (3, 2, 8)
@@ -86,6 +89,14 @@ class _Draw:
         rows = torch.arange(self.sizes.queries + 1, dtype=self.sizes.index_dtype)
         return torch.searchsorted(self.row(ascending=True), rows).to(rows.dtype)
 
+    def graph(self) -> tuple[Tensor, Tensor]:
+        return self.ptr(), self.gaps(self.col(self.sizes.keys))
+
+    def neighbors(self) -> Tensor:
+        s = self.sizes
+        slots = s.edges // max(s.queries, 1)
+        return self.gaps(self.col(s.keys))[: s.queries * slots].view(s.queries, slots).clone()
+
     def grid(self, axes: int) -> tuple[Tensor, list[Tensor], list[int], list[int], Tensor | None]:
         s = self.sizes
         q_shape, k_shape = list(s.q_shape[-axes:]), list(s.k_shape[-axes:])
@@ -103,11 +114,16 @@ def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
 
 def _neighbor_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     features = draw.points(s.queries), draw.points(s.keys), draw.points(s.keys)
-    graph = draw.ptr(), draw.gaps(draw.col(s.keys)), draw.rel()
+    graph = *draw.graph(), draw.rel()
     tables = [draw.table() / 2 for _ in range(3)]
     terms = *tables, draw.floats(s.axes, s.table_rows, s.heads), draw.weights()
     chosen = (term if name in s.terms else None for name, term in zip(TERMS, terms, strict=True))
     return *features, *graph, *chosen, s.scale
+
+
+def _interpolate(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    index = draw.neighbors()
+    return draw.points(s.keys), index, draw.floats(*index.shape).abs() + 0.1
 
 
 def _fuse_all_2d(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
@@ -128,6 +144,10 @@ _RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
     "edge_softmax": lambda d, s: (3 * d.weights(), d.ptr()),
     "neighbor_attention": _neighbor_attention,
     "index_mul": lambda d, s: (d.points(s.queries), d.points(s.edges), d.row()),
+    "group": lambda d, s: (d.points(s.keys), d.neighbors()),
+    "pool": lambda d, s: (d.points(s.keys), *d.graph(), s.reduce),
+    "unpool": lambda d, s: (d.points(s.queries), *d.graph(), s.keys),
+    "interpolate": _interpolate,
     "grid_bias": lambda d, s: d.grid(s.axes),
     "ptr_from_offset": lambda d, s: (d.ptr()[1:].clone(),),
     "ptr_from_batch": lambda d, s: (d.row(ascending=True), s.queries),
@@ -159,3 +179,30 @@ OPERATORS = tuple(_RECIPES)
 def draw_arguments(operator: str, sizes: Sizes) -> tuple[Any, ...]:
     """Return valid positional arguments, on the CPU and in float64."""
     return _RECIPES[operator](_Draw(sizes), sizes)
+
+
+def _every_third(xyz: Tensor) -> Tensor:
+    return torch.arange(xyz.shape[0], device=xyz.device)[::3]
+
+
+def _three_neighbors(xyz: Tensor) -> Graph:
+    points = torch.arange(xyz.shape[0], device=xyz.device)
+    return Graph.from_neighbors(torch.stack([points, points.flip(0), points - 1], 1))
+
+
+# The operators on coordinates are exact, and have no gradient. Each entry calls one of them, or its
+# reference, on (xyz, ptr); the lengths suit points about a unit cube.
+GEOMETRY: dict[str, Callable[[Any, Tensor, Tensor | None], Any]] = {
+    "knn": lambda f, xyz, ptr: f(xyz, 16, ptr),
+    "farthest_point_sample": lambda f, xyz, ptr: f(xyz, ptr, ratio=0.25),
+    "voxel_windows": lambda f, xyz, ptr: f(xyz, 0.25, ptr, shift=0.5, bins=24),
+    "curve_windows": lambda f, xyz, ptr: f(xyz, 0.05, 32, ptr),
+    "stratified_graph": lambda f, xyz, ptr: f(xyz, 0.16, _every_third(xyz), ptr, step=0.01),
+    "relative_bins": lambda f, xyz, ptr: f(xyz, _three_neighbors(xyz), 0.32, 0.01),
+}
+
+
+def draw_clouds(*sizes: int) -> tuple[Tensor, Tensor]:
+    """Return float32 points in the unit cube, and the ``ptr`` of clouds of these sizes."""
+    xyz = torch.rand(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
+    return xyz, torch.tensor([0, *sizes]).cumsum(0)

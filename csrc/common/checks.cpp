@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cctype>
+#include <cmath>
 
 #include "common/cpu/parallel.h"
 #include "common/runtime.h"
@@ -24,11 +25,26 @@ std::string device_of(const Tensor& tensor) {
 }
 
 // The values, if this call is to check them on the host.
+std::optional<Tensor> on_host(const Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  if (!host_checks_requested()) return std::nullopt;
+  return torch::stable::to(tensor, torch::stable::Device(torch::headeronly::DeviceType::CPU));
+}
+
 std::optional<Index> on_host(const Index& index) {
   if (index.tensor.is_cpu()) return index;
-  if (!host_checks_requested()) return std::nullopt;
-  const torch::stable::Device cpu(torch::headeronly::DeviceType::CPU);
-  return Index(torch::stable::to(index.tensor, cpu), index.view.lowest, index.view.limit);
+  const std::optional<Tensor> copy = on_host(index.tensor);
+  if (!copy) return std::nullopt;
+  return Index(*copy, index.view.lowest, index.view.limit);
+}
+
+// The subscript of element i of a contiguous tensor, such as "[9, 2]".
+std::string subscript(const Tensor& tensor, int64_t i) {
+  std::string text = "]";
+  for (int64_t d = tensor.dim(); d-- > 0; i /= tensor.size(d)) {
+    text = (d ? ", " : "") + std::to_string(i % tensor.size(d)) + text;
+  }
+  return "[" + text;
 }
 
 // Both differences wrap around for a value out of range. Without a branch, the loop vectorises.
@@ -53,6 +69,12 @@ int64_t first_descent(const IndexView& view) {
 }
 
 }  // namespace
+
+Shape rows_like(const char* rows, const Tensor& tensor) {
+  Shape shape = {rows};
+  for (int64_t d = 1; d < tensor.dim(); ++d) shape.push_back(tensor.size(d));
+  return shape;
+}
 
 std::string describe(const Shape& shape) {
   std::string text = "(";
@@ -156,21 +178,57 @@ void Checks::range(const char* name, const Index& index) const {
   if (valid) return;
   int64_t i = 0;
   while (view.allows(view[i])) ++i;
-  const int64_t columns = row_size(index.tensor);
   fail(name, " must be ", view.lowest < 0 ? "-1 or " : "", "in [0, ", view.limit, "), got ",
-       view[i], " at ", name, "[", i / columns,
-       index.tensor.dim() > 1 ? ", " + std::to_string(i % columns) : "", "]");
+       view[i], " at ", name, subscript(index.tensor, i));
+}
+
+Tensor Checks::coordinates(const char* name, const Tensor& tensor, const Shape& expected,
+                           const char* source) const {
+  shape(name, tensor, expected, source);
+  floating(name, tensor);
+  if (tensor.size(0) > kMaxCount) {
+    fail(name, " must have fewer than 2^31 points, got ", tensor.size(0));
+  }
+  const Tensor wide = as_contiguous(cast(tensor, acc_type(lead_)));
+  if (const std::optional<Tensor> host = on_host(wide)) {
+    dispatch_coordinates(wide, [&]<typename T>() {
+      const T *const begin = input_data<T>(*host), *const end = begin + wide.numel();
+      const T* const bad = std::find_if(begin, end, [](T value) { return !std::isfinite(value); });
+      if (bad == end) return;
+      fail(name, " must be finite, got ", std::isnan(*bad) ? std::abs(*bad) : *bad, " at ", name,
+           subscript(wide, bad - begin));
+    });
+  }
+  return wide;
 }
 
 Index Checks::index(const char* name, const Tensor& tensor, Dim length, const char* source,
                     int64_t lowest, int64_t limit) const {
-  shape(name, tensor, {length}, source);
+  return indices(name, tensor, {length}, source, lowest, limit);
+}
+
+Index Checks::indices(const char* name, const Tensor& tensor, const Shape& expected,
+                      const char* source, int64_t lowest, int64_t limit) const {
+  shape(name, tensor, expected, source);
   if (!is_index_type(tensor.scalar_type())) {
     fail(name, " must be int32 or int64, got ", describe(tensor.scalar_type()));
   }
   Index index(tensor, lowest, limit);
   range(name, index);
   return index;
+}
+
+Index Checks::permutation(const char* name, const Tensor& tensor) const {
+  const Index order = index(name, tensor, "N", nullptr, 0, tensor.numel());
+  if (const std::optional<Index> host = on_host(order)) {
+    std::vector<uint8_t> seen(order.view.size);
+    for (int64_t i = 0; i < order.view.size; ++i) {
+      if (seen[host->view[i]]++) {
+        fail(name, " must be a permutation, got ", host->view[i], " again at ", name, "[", i, "]");
+      }
+    }
+  }
+  return order;
 }
 
 Index Checks::rel(const Tensor& tensor, Dim edges, Dim axes, const char* source,

@@ -23,13 +23,16 @@ struct Dim {
 };
 using Shape = std::vector<Dim>;
 
+// Any number of rows, called `rows`, of the tensor's own trailing sizes.
+Shape rows_like(const char* rows, const Tensor& tensor);
+
 std::string describe(const Shape& shape);
 std::string describe(Sizes sizes);
 std::string describe(ScalarType dtype);
 
 // The checks of one call. The lead argument sets the device, and the dtype of the features.
-// Index values are checked here on the CPU. On CUDA the kernels assert on them, and they are
-// checked here as well under TORCH_POINTATTN_CHECK=1.
+// Indices and coordinates are checked here on the CPU. On CUDA the kernels assert on them, and they
+// are checked here as well under TORCH_POINTATTN_CHECK=1.
 class Checks {
  public:
   Checks(const char* op, const char* lead_name, const Tensor& lead)
@@ -59,9 +62,20 @@ class Checks {
   Tensor table(const char* name, const Tensor& tensor, const Shape& expected,
                const char* source = nullptr) const;
 
-  // A vector of int32 or int64 in [lowest, limit), where lowest is 0 or -1.
+  // shape(), floating and finite. Returns it contiguous, in float32 or float64 like the lead.
+  Tensor coordinates(const char* name, const Tensor& tensor, const Shape& expected,
+                     const char* source = nullptr) const;
+
+  // Values of int32 or int64 in [lowest, limit), where lowest is 0 or -1.
+  Index indices(const char* name, const Tensor& tensor, const Shape& expected, const char* source,
+                int64_t lowest, int64_t limit) const;
+
+  // A vector of indices().
   Index index(const char* name, const Tensor& tensor, Dim length, const char* source,
               int64_t lowest, int64_t limit) const;
+
+  // A vector that holds each of its positions once.
+  Index permutation(const char* name, const Tensor& tensor) const;
 
   // Table rows: (E, A) of uint8, int32 or int64 in [0, limit).
   Index rel(const Tensor& tensor, Dim edges, Dim axes, const char* source, int64_t limit) const;

@@ -16,15 +16,15 @@ using TargetTag = std::integral_constant<Target, target>;
 
 // Calls f with the tag of the kernels that this library runs on this machine.
 template <typename F>
-void on_target(F f) {
+auto on_target(F f) {
 #ifdef POINTATTN_CUDA
-  f(TargetTag<Target::cuda>{});
+  return f(TargetTag<Target::cuda>{});
 #else
 #ifdef __x86_64__
   if (cpu_target() == Target::avx512) return f(TargetTag<Target::avx512>{});
   if (cpu_target() == Target::avx2) return f(TargetTag<Target::avx2>{});
 #endif
-  f(TargetTag<Target::portable>{});
+  return f(TargetTag<Target::portable>{});
 #endif
 }
 

@@ -37,6 +37,13 @@ void dispatch_floating(const Tensor& tensor, F f) {
   }
 }
 
+// The same for coordinates, which the checks have widened to float32 at least.
+template <typename F>
+auto dispatch_coordinates(const Tensor& tensor, F f) {
+  if (tensor.scalar_type() == ScalarType::Double) return f.template operator()<double>();
+  return f.template operator()<float>();
+}
+
 template <typename T>
 const T* input_data(const Tensor& tensor) {
   return static_cast<const T*>(tensor.const_data_ptr());

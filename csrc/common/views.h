@@ -61,4 +61,32 @@ struct IndexView {
   }
 };
 
+// Whether position i is as it should be in boundaries that rise from 0 to ptr.limit - 1.
+POINTATTN_HOST_DEVICE bool is_boundary(const IndexView& ptr, int64_t i) {
+  const int64_t value = ptr[i];
+  return ptr.allows(value) && (i == 0 ? value == 0 : ptr[i - 1] <= value) &&
+         (i + 1 < ptr.size || value + 1 == ptr.limit);
+}
+
+// The first position in [begin, end) from which on reached(position) holds, or end.
+template <typename F>
+POINTATTN_HOST_DEVICE int64_t first_where(int64_t begin, int64_t end, F reached) {
+  while (begin < end) {
+    const int64_t middle = (begin + end) / 2;
+    if (reached(middle)) {
+      end = middle;
+    } else {
+      begin = middle + 1;
+    }
+  }
+  return begin;
+}
+
+// The first position in [begin, end) whose value is at least `value`, or end.
+template <typename Values>
+POINTATTN_HOST_DEVICE int64_t first_at_least(const Values& values, int64_t begin, int64_t end,
+                                             int64_t value) {
+  return first_where(begin, end, [&](int64_t i) { return values[i] >= value; });
+}
+
 }  // namespace pointattn

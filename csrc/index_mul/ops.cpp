@@ -13,9 +13,7 @@ Shape shape_of(const Tensor& tensor) {
 IndexMulInputs check_index_mul(const Checks& check, const Tensor& x, const Tensor& y,
                                const Tensor& index) {
   if (x.dim() == 0) check.fail("x must have shape (N, ...), got ()");
-  Shape y_shape = shape_of(x);
-  y_shape[0] = "E";
-  return {check.features("x", x, shape_of(x)), check.features("y", y, y_shape, "x"),
+  return {check.features("x", x, shape_of(x)), check.features("y", y, rows_like("E", x), "x"),
           check.index("index", index, y.size(0), "y", 0, x.size(0))};
 }
 

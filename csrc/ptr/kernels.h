@@ -15,21 +15,6 @@ void dispatch_index(const Tensor& tensor, F f) {
   }
 }
 
-// The first position in [begin, end) whose value is at least `value`, or end.
-template <typename I>
-POINTATTN_HOST_DEVICE int64_t first_at_least(const I* values, int64_t begin, int64_t end,
-                                             int64_t value) {
-  while (begin < end) {
-    const int64_t middle = (begin + end) / 2;
-    if (values[middle] < value) {
-      begin = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  return begin;
-}
-
 // Each overwrites `out`, which has the dtype of the input.
 template <Target>
 struct PtrKernels {

@@ -109,7 +109,12 @@ def _check_integers(method: str, name: str, tensor: Tensor, expected: str, fits:
         raise RuntimeError(f"Graph.{method}: {name} must be int32 or int64, got {dtype}")
 
 
-# Saved programs and checkpoints hold these two names, so they never change.
-Graph.__module__ = "torch_pointattn"
-torch.export.register_dataclass(Graph, serialized_type_name="torch_pointattn.Graph")
-torch.serialization.add_safe_globals([Graph])
+def publish(structure: type) -> None:
+    """Let a structure pass through export and ``torch.load``, under a name that never changes."""
+    structure.__module__ = "torch_pointattn"
+    name = f"torch_pointattn.{structure.__name__}"
+    torch.export.register_dataclass(structure, serialized_type_name=name)
+    torch.serialization.add_safe_globals([structure])
+
+
+publish(Graph)

@@ -13,6 +13,14 @@ from torch_pointattn.reference._edge import (
     edge_table_dot,
     index_mul,
 )
+from torch_pointattn.reference._geometry import (
+    curve_windows,
+    farthest_point_sample,
+    knn,
+    relative_bins,
+    stratified_graph,
+    voxel_windows,
+)
 from torch_pointattn.reference._grid import grid_bias
 from torch_pointattn.reference._legacy import (
     attention_fusion_step,
@@ -24,6 +32,7 @@ from torch_pointattn.reference._legacy import (
     relative_positioning_2d,
     relative_positioning_3d,
 )
+from torch_pointattn.reference._pool import group, interpolate, pool, unpool
 from torch_pointattn.reference._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
 
 __all__ = [
@@ -31,19 +40,29 @@ __all__ = [
     "attention_relation_step",
     "attention_step2_with_rel_pos_value_v2",
     "batch_from_ptr",
+    "curve_windows",
     "dot_prod_with_idx_v3",
     "edge_aggregate",
     "edge_dot",
     "edge_softmax",
     "edge_table_aggregate",
     "edge_table_dot",
+    "farthest_point_sample",
     "fuse_all_2d",
     "grid_bias",
+    "group",
     "index_mul",
     "index_mul_2d",
+    "interpolate",
+    "knn",
     "neighbor_attention",
+    "pool",
     "ptr_from_batch",
     "ptr_from_offset",
+    "relative_bins",
     "relative_positioning_2d",
     "relative_positioning_3d",
+    "stratified_graph",
+    "unpool",
+    "voxel_windows",
 ]

@@ -29,6 +29,10 @@ constexpr int kVectorBytes = kTarget == Target::avx512 ? 64 : kTarget == Target:
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
 
+// The integer that is as wide as one of those lanes.
+template <typename T>
+using LaneInteger = std::conditional_t<sizeof(Acc<T>) == 8, int64_t, int32_t>;
+
 // A size that is known when compiling, and so lets a loop disappear.
 template <int64_t kValue>
 using Constant = std::integral_constant<int64_t, kValue>;
@@ -128,18 +132,24 @@ POINTATTN_INLINE void add_to(A* target, Vector<A, N> value) {
   store<N>(target, load<N>(target) + value);
 }
 
-template <typename A, int N>
-POINTATTN_INLINE A sum_lanes(Vector<A, N> value) {
+// Combines the lanes pairwise with f, which takes vectors of any length.
+template <typename A, int N, typename F>
+POINTATTN_INLINE A fold_lanes(Vector<A, N> value, F f) {
   if constexpr (N == 1) {
     return value;
   } else if constexpr (N == 2) {
-    return value[0] + value[1];
+    return f(value[0], value[1]);
   } else {
     return [&]<size_t... I>(std::index_sequence<I...>) POINTATTN_INLINE_LAMBDA {
-      return sum_lanes<A, N / 2>(Vector<A, N / 2>{value[I]...} +
-                                 Vector<A, N / 2>{value[N / 2 + I]...});
+      return fold_lanes<A, N / 2>(
+          f(Vector<A, N / 2>{value[I]...}, Vector<A, N / 2>{value[N / 2 + I]...}), f);
     }(std::make_index_sequence<N / 2>{});
   }
+}
+
+template <typename A, int N>
+POINTATTN_INLINE A sum_lanes(Vector<A, N> value) {
+  return fold_lanes<A, N>(value, [](auto a, auto b) POINTATTN_INLINE_LAMBDA { return a + b; });
 }
 
 // Covers [begin, end) with calls f<N>(i): whole registers, then four lanes, then one.

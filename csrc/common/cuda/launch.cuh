@@ -38,6 +38,16 @@ class Launcher {
     check_cuda(cudaGetLastError());
   }
 
+  // For a kernel that synchronises its whole grid, of at most resident_blocks().
+  template <typename Parameter>
+  void cooperative(void (*kernel)(Parameter), int64_t blocks, dim3 threads,
+                   Parameter argument) const {
+    if (blocks == 0) return;
+    void* arguments[] = {&argument};
+    check_cuda(cudaLaunchCooperativeKernel(kernel, static_cast<unsigned>(blocks), threads,
+                                           arguments, 0, stream_));
+  }
+
   // How many blocks of a kernel the whole GPU runs at once.
   template <typename Kernel>
   int resident_blocks(Kernel kernel, int threads, size_t shared_bytes) const {
@@ -102,7 +112,7 @@ __device__ __forceinline__ int64_t global_thread() {
 // kernel must also keep a bad value from reaching them.
 __device__ __forceinline__ void assert_valid_index(bool valid) {
   if (!valid) {
-    __assert_fail("valid index or ptr; TORCH_POINTATTN_CHECK=1 names the argument and its value",
+    __assert_fail("valid index, ptr or xyz; TORCH_POINTATTN_CHECK=1 names the argument and value",
                   __FILE__, __LINE__, "torch_pointattn");
   }
 }

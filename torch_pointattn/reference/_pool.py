@@ -1,0 +1,63 @@
+"""Gathering, pooling and interpolating."""
+
+import torch
+from torch import Tensor
+
+from torch_pointattn.ops._graph import Graph
+from torch_pointattn.ops._windows import Windows
+from torch_pointattn.reference._ptr import batch_from_ptr
+
+
+def _like_rows(values: Tensor, x: Tensor) -> Tensor:
+    """Append a dimension for each one of a row of ``x``."""
+    return values.reshape(*values.shape, *[1] * (x.dim() - 1))
+
+
+def _members(groups: Graph | Windows) -> tuple[Tensor, Tensor]:
+    """Return (E,) and (E,): each member's group, and its point."""
+    index = groups.index if isinstance(groups, Graph) else groups.order
+    return batch_from_ptr(groups.ptr, index.shape[0]).long(), index.long()
+
+
+def group(x: Tensor, index: Tensor) -> Tensor:
+    """(M, ...), (N, K) -> (N, K, ...)."""
+    return torch.where(_like_rows(index >= 0, x), x[index], 0)
+
+
+def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
+    """(M, ...) -> (groups, ...)."""
+    row, col = _members(groups)
+    count = groups.ptr.shape[0] - 1
+    row = torch.where(col < 0, count, row)  # a spare row
+    out, terms = x.new_zeros(count + 1, *x.shape[1:]), x[col]
+    if reduce == "max":
+        target = _like_rows(row, x).expand(terms.shape)
+        best = out.scatter_reduce(0, target, terms, "amax", include_self=False)[row]
+        edge = _like_rows(torch.arange(len(row), device=x.device), x).where(terms == best, len(row))
+        first = torch.full_like(out, len(row), dtype=torch.int64).scatter_reduce(
+            0, target, edge, "amin"
+        )
+        return torch.cat([terms, out[:1]]).gather(0, first[:-1])
+    out = out.index_add(0, row, terms)
+    if reduce == "mean":
+        sizes = row.new_zeros(count + 1).index_add(0, row, torch.ones_like(row))
+        out = out / _like_rows(sizes.clamp(min=1), x)
+    return out[:-1]
+
+
+def unpool(x: Tensor, groups: Graph | Windows, num_points: int | None = None) -> Tensor:
+    """(groups, ...) -> (num_points, ...)."""
+    row, col = _members(groups)
+    if isinstance(groups, Windows):
+        return x[torch.empty_like(row).scatter(0, col, row)]
+    assert num_points is not None
+    spare = x.new_zeros(num_points + 1, *x.shape[1:])
+    return spare.index_add(0, torch.where(col < 0, num_points, col), x[row])[:-1]
+
+
+def interpolate(x: Tensor, index: Tensor, distance: Tensor) -> Tensor:
+    """(M, ...), (N, K), (N, K) -> (N, ...)."""
+    weight = torch.where(index >= 0, 1 / (distance + 1e-8), 0)
+    total = weight.sum(1, keepdim=True)
+    weight = weight / torch.where(total == 0, 1, total)
+    return (_like_rows(weight.to(x.dtype), x) * group(x, index)).sum(1)
