@@ -1,11 +1,14 @@
 import re
 
+import pytest
+
 from tests.process import ROOT
 
 
-def test_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+@pytest.mark.parametrize(("page", "features"), [("README.md", "q"), ("docs/geometry.md", "x")])
+def test_example_runs(page, features):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     names = {}
     exec(code, names)
-    assert names["out"].shape == names["q"].shape
+    assert names["out"].shape == names[features].shape
     assert names["out"].requires_grad

@@ -148,8 +148,8 @@ def _pool_backward(
         return ()
     if reduce == "max":  # The trace of an empty group points at a spare row.
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        total = wide.new_zeros(rows + 1, *grad.shape[1:]).scatter_add(0, trace.long(), wide)
-        return (total[:-1].to(grad.dtype),)
+        zeros = wide.new_zeros(()).expand(rows + 1, *grad.shape[1:])
+        return (zeros.scatter_add(0, trace.long(), wide)[:-1].to(grad.dtype),)
     if reduce == "mean":
         counts = trace.clamp(min=1).to(torch.promote_types(grad.dtype, torch.float32))
         grad = (grad / counts[(..., *[None] * (grad.dim() - 1))]).to(grad.dtype)
