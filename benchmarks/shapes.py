@@ -13,6 +13,12 @@ def _lattice(random: Tensor) -> Tensor:
     return torch.stack([cell % side, cell // side % side, cell // side**2], 1) / 16
 
 
+def _bar(random: Tensor) -> Tensor:
+    """A lattice of 3 by 3 across, numbered along its length, so that ties form chains."""
+    cell = torch.arange(len(random))
+    return torch.stack([cell // 9, cell // 3 % 3, cell % 3], 1) / 16
+
+
 def _line(random: Tensor) -> Tensor:
     return torch.arange(len(random))[:, None] * torch.tensor([1, 2, -1]) / 512
 
@@ -25,6 +31,7 @@ def _outlier(random: Tensor) -> Tensor:
 SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
     "cube": lambda random: random,
     "lattice": _lattice,
+    "bar": _bar,
     "one point": lambda random: torch.ones_like(random),
     "duplicates": lambda random: (3 * random).floor() / 4,
     "line": _line,

@@ -73,6 +73,17 @@ struct Tree {
     return levels.slots_below(level) + (int64_t{begin} >> Levels::bits(level)) + cloud + node;
   }
 
+  __device__ __forceinline__ int64_t ancestor(int level, int leaf) const {
+    return slot(level, leaf >> kFanBits * level);
+  }
+
+  // The lowest level that a warp covers at once, where a search begins.
+  __device__ __forceinline__ int top() const {
+    int level = 0;
+    while (Levels::count(level, size) > kWarp) ++level;
+    return level;
+  }
+
   // The position of this lane's point in a leaf, or -1.
   __device__ __forceinline__ int position(int leaf) const {
     const int rank = leaf * kWarp + lane_index();
@@ -90,8 +101,7 @@ struct Tree {
 // less than the registers that would hold the ratings of every level.
 template <typename Visitor>
 __device__ __forceinline__ void search(const Tree& tree, Visitor& visitor) {
-  int top = 0;
-  while (Levels::count(top, tree.size) > kWarp) ++top;
+  const int top = tree.top();
   int level = top, first = 0;
   unsigned done = 0;  // the levels on which this lane's child has been dealt with
   while (level <= top) {
