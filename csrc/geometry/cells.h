@@ -38,9 +38,9 @@ template <typename T, Target target>
 Rows<T> origins_of(Device<target>& device, const Clouds<T>& clouds, const GridSpec& spec) {
   if (!spec.origin) return lowest_corners(cloud_boxes(device, clouds));
   const T* const origin = input_data<T>(*spec.origin);
-  device.for_each(
-      spec.origin->numel(),
-      POINTATTN_LAMBDA(int64_t i) { Device<target>::expect(std::isfinite(origin[i])); });
+  device.for_each(spec.origin->numel(), [=] POINTATTN_KERNEL(int64_t i) {
+    Device<target>::expect(std::isfinite(origin[i]));
+  });
   return {origin, spec.origin->dim() == 1 ? 0 : 3};
 }
 
@@ -76,13 +76,14 @@ template <typename T, Target target>
 Cells<T> sort_into_cells(Device<target>& device, Clouds<T> clouds, Grid<T> grid) {
   const int64_t size = clouds.num_points;
   SortKey<T>* const keys = device.template allocate<SortKey<T>>(size);
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) { keys[i] = grid.cell_of(clouds[i], clouds.cloud_of(i)); });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    keys[i] = grid.cell_of(clouds[i], clouds.cloud_of(i));
+  });
   device.sort(keys, size);
   int64_t* const opened = device.template allocate<int64_t>(size + 1);
-  device.for_each(
-      size + 1,
-      POINTATTN_LAMBDA(int64_t i) { opened[i] = i < 2 ? i : !keys[i - 1].same_cell(keys[i - 2]); });
+  device.for_each(size + 1, [=] POINTATTN_KERNEL(int64_t i) {
+    opened[i] = i < 2 ? i : !keys[i - 1].same_cell(keys[i - 2]);
+  });
   device.running_sum(opened, size + 1);
   return {keys, opened};
 }

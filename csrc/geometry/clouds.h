@@ -37,13 +37,12 @@ Clouds<T> checked_clouds(Device<target>& device, const Points& points) {
   const IndexView given = points.ptr ? points.ptr->view : IndexView{};
   int* const ptr = device.template allocate<int>(num_clouds + 1);
   const int64_t asserted = target == Target::cuda ? 3 * num_points : 0;
-  device.for_each(
-      std::max(num_clouds + 1, asserted), POINTATTN_LAMBDA(int64_t i) {
-        if (i < asserted) Device<target>::expect(std::isfinite(xyz[i]));
-        if (i > num_clouds) return;
-        if (given.data) Device<target>::expect(is_boundary(given, i));
-        ptr[i] = static_cast<int>(given.data ? given[i] : i * num_points);
-      });
+  device.for_each(std::max(num_clouds + 1, asserted), [=] POINTATTN_KERNEL(int64_t i) {
+    if (i < asserted) Device<target>::expect(std::isfinite(xyz[i]));
+    if (i > num_clouds) return;
+    if (given.data) Device<target>::expect(is_boundary(given, i));
+    ptr[i] = static_cast<int>(given.data ? given[i] : i * num_points);
+  });
   return {{ptr, static_cast<int>(num_clouds), static_cast<int>(num_points)}, xyz};
 }
 
@@ -94,23 +93,21 @@ template <typename T, Target target, typename PointList>
 const Box<T>* boxes_around(Device<target>& device, Levels levels, PointList points) {
   Box<T>* const boxes = device.template allocate<Box<T>>(levels.slots_below(levels.num_levels));
   for (int level = 0; level < levels.num_levels; ++level) {
-    device.for_each(
-        levels.slots(level), POINTATTN_LAMBDA(int64_t slot) {
-          const int cloud = levels.cloud_at(level, slot);
-          const int64_t begin = (slot - levels.first_slot(level, cloud)) * kFan;
-          const int64_t end =
-              lesser<int64_t>(begin + kFan, Levels::count(level - 1, levels.size_of(cloud)));
-          Box<T> box;
-          if (level == 0) {
-            const int64_t first = levels.ptr[cloud];
-            for (int64_t i = begin; i < end; ++i) box.include(Box<T>::of(points[first + i]));
-          } else {
-            const int64_t first =
-                levels.slots_below(level - 1) + levels.first_slot(level - 1, cloud);
-            for (int64_t i = begin; i < end; ++i) box.include(boxes[first + i]);
-          }
-          boxes[levels.slots_below(level) + slot] = box;
-        });
+    device.for_each(levels.slots(level), [=] POINTATTN_KERNEL(int64_t slot) {
+      const int cloud = levels.cloud_at(level, slot);
+      const int64_t begin = (slot - levels.first_slot(level, cloud)) * kFan;
+      const int64_t end =
+          lesser<int64_t>(begin + kFan, Levels::count(level - 1, levels.size_of(cloud)));
+      Box<T> box;
+      if (level == 0) {
+        const int64_t first = levels.ptr[cloud];
+        for (int64_t i = begin; i < end; ++i) box.include(Box<T>::of(points[first + i]));
+      } else {
+        const int64_t first = levels.slots_below(level - 1) + levels.first_slot(level - 1, cloud);
+        for (int64_t i = begin; i < end; ++i) box.include(boxes[first + i]);
+      }
+      boxes[levels.slots_below(level) + slot] = box;
+    });
   }
   return boxes;
 }
@@ -132,12 +129,12 @@ template <Target target>
 std::tuple<Tensor, Tensor> plan_samples(Device<target>& device, Boundaries clouds, Quota quota) {
   const Tensor boundaries = device.boundaries(clouds.num_clouds);
   int64_t* const ptr = output_data<int64_t>(boundaries);
-  device.for_each(
-      boundaries.numel(), POINTATTN_LAMBDA(int64_t i) {
-        ptr[i] = i == 0 ? 0 : samples_of(quota, i - 1, clouds.size_of(i - 1));
-        if (i > 0 && quota.counts.data)
-          Device<target>::expect(quota.counts.allows(quota.counts[i - 1]));
-      });
+  device.for_each(boundaries.numel(), [=] POINTATTN_KERNEL(int64_t i) {
+    ptr[i] = i == 0 ? 0 : samples_of(quota, i - 1, clouds.size_of(i - 1));
+    if (i > 0 && quota.counts.data) {
+      Device<target>::expect(quota.counts.allows(quota.counts[i - 1]));
+    }
+  });
   device.running_sum(ptr, boundaries.numel());
   const bool is_known = clouds.num_clouds == 1 && !quota.counts.data;
   const int64_t total =

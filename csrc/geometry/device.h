@@ -12,10 +12,11 @@
 #include "common/runtime.h"
 #include "common/tensor.h"
 
+// Marks a lambda that a Device runs.
 #ifdef __CUDACC__
-#define POINTATTN_LAMBDA [=] __device__
+#define POINTATTN_KERNEL __device__
 #else
-#define POINTATTN_LAMBDA [=]
+#define POINTATTN_KERNEL
 #endif
 
 namespace pointattn {
@@ -27,7 +28,7 @@ class Device;
 template <Target target, typename F>
 void for_each_member(Device<target>& device, IndexView ptr, int64_t size, F f) {
   constexpr int64_t kRun = Device<target>::kRun;
-  const auto take_run = POINTATTN_LAMBDA(int64_t run) {
+  const auto take_run = [=] POINTATTN_KERNEL(int64_t run) {
     int64_t group = first_at_least(ptr, 1, ptr.size, run * kRun + 1) - 1;
     for (int64_t i = run * kRun; i < run * kRun + kRun && i < size; ++i) {
       while (ptr[group + 1] <= i) ++group;

@@ -35,16 +35,15 @@ Tensor bins_of_edges(Device<target>& device, Clouds<T> queries, Clouds<T> keys, 
   const int rows = spec.rows;
   const Tensor out = device.indices({index.size, 3});
   int* const rel = output_data<int>(out);
-  for_each_member(
-      device, ptr, index.size, POINTATTN_LAMBDA(int64_t row, int64_t e) {
-        const int64_t key = index[e];
-        Device<target>::expect(index.allows(key));
-        const bool absent = key < 0 || key >= index.limit;
-        const Point<T> from = queries[row], to = absent ? from : keys[key];
-        for (int a = 0; a < 3; ++a) {
-          rel[3 * e + a] = absent ? 0 : clamped_bin(rule(from.xyz[a] - to.xyz[a]), rows);
-        }
-      });
+  for_each_member(device, ptr, index.size, [=] POINTATTN_KERNEL(int64_t row, int64_t e) {
+    const int64_t key = index[e];
+    Device<target>::expect(index.allows(key));
+    const bool absent = key < 0 || key >= index.limit;
+    const Point<T> from = queries[row], to = absent ? from : keys[key];
+    for (int a = 0; a < 3; ++a) {
+      rel[3 * e + a] = absent ? 0 : clamped_bin(rule(from.xyz[a] - to.xyz[a]), rows);
+    }
+  });
   return out;
 }
 
@@ -54,8 +53,8 @@ Tensor bins_of_graph(const Points& queries, const Points& keys, IndexView ptr, I
   Device<target> device(keys.xyz);
   const Clouds<T> to = checked_clouds<T>(device, keys);
   const Clouds<T> from = &queries == &keys ? to : checked_clouds<T>(device, queries);
-  device.for_each(
-      ptr.size, POINTATTN_LAMBDA(int64_t i) { Device<target>::expect(is_boundary(ptr, i)); });
+  device.for_each(ptr.size,
+                  [=] POINTATTN_KERNEL(int64_t i) { Device<target>::expect(is_boundary(ptr, i)); });
   return bins_of_edges<PlainBins>(device, from, to, ptr, index, bins);
 }
 
@@ -111,21 +110,18 @@ StratifiedRows<T> stratified_rows(Device<target>& device, Clouds<T> clouds, cons
   const Cells<T> small = sort_into_cells(device, clouds, grid_of(origins, spec));
   int* const small_ptr = device.template allocate<int>(size + 1);
   int* const small_of = device.template allocate<int>(size);
-  device.for_each(
-      size + 1, POINTATTN_LAMBDA(int64_t i) {
-        small.mark_boundary(i, size, small_ptr);
-        if (i < size) small_of[small.keys[i].index] = static_cast<int>(small.cell_at(i));
-      });
+  device.for_each(size + 1, [=] POINTATTN_KERNEL(int64_t i) {
+    small.mark_boundary(i, size, small_ptr);
+    if (i < size) small_of[small.keys[i].index] = static_cast<int>(small.cell_at(i));
+  });
 
   const Grid<T> large = grid_of(origins, spec, 2);
   SortKey<T>* const keys = device.template allocate<SortKey<T>>(samples.size);
-  device.for_each(
-      samples.size, POINTATTN_LAMBDA(int64_t s) {
-        const int64_t sample = samples[s];
-        Device<target>::expect(samples.allows(sample));
-        if (samples.allows(sample))
-          keys[s] = large.cell_of(clouds[sample], clouds.cloud_of(sample));
-      });
+  device.for_each(samples.size, [=] POINTATTN_KERNEL(int64_t s) {
+    const int64_t sample = samples[s];
+    Device<target>::expect(samples.allows(sample));
+    if (samples.allows(sample)) keys[s] = large.cell_of(clouds[sample], clouds.cloud_of(sample));
+  });
   device.sort(keys, samples.size);
   return {clouds, small, small_ptr, small_of, large, keys, samples.size};
 }
@@ -143,7 +139,7 @@ Groups graph_of_windows(const Points& points, const GridSpec& spec, const IndexV
   int64_t* const ptr = output_data<int64_t>(boundaries);
   device.for_each(
       size + 1,
-      POINTATTN_LAMBDA(int64_t i) {
+      [=] POINTATTN_KERNEL(int64_t i) {
         if (i == size) {
           ptr[0] = 0;
         } else {
@@ -158,7 +154,7 @@ Groups graph_of_windows(const Points& points, const GridSpec& spec, const IndexV
   int* const index = output_data<int>(keys);
   device.for_each(
       size,
-      POINTATTN_LAMBDA(int64_t i) { rows.list_keys(i, index + ptr[rows.small.keys[i].index]); },
+      [=] POINTATTN_KERNEL(int64_t i) { rows.list_keys(i, index + ptr[rows.small.keys[i].index]); },
       kRowCost);
   if (!bins) return {boundaries, keys, device.indices({edges, 0})};
   return {

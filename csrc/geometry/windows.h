@@ -21,17 +21,16 @@ Groups windows_of_cells(const Points& points, const GridSpec& spec,
   int* const order = output_data<int>(std::get<1>(windows));
   int* const coords = output_data<int>(std::get<2>(windows));
   const std::array<int, 3> bins = wanted_bins.value_or(std::array<int, 3>{});
-  device.for_each(
-      size + 1, POINTATTN_LAMBDA(int64_t i) {
-        cells.mark_boundary(i, size, ptr);
-        if (i == size) return;
-        order[i] = cells.keys[i].index;
-        if (axes == 0) return;
-        for (int a = 0; a < 3; ++a) {  // Each cloud keeps its positions when sorted.
-          const T position = grid.position(clouds[i], cells.keys[i].cloud, a);
-          coords[3 * i + a] = clamped_bin((position - std::floor(position)) * bins[a], bins[a]);
-        }
-      });
+  device.for_each(size + 1, [=] POINTATTN_KERNEL(int64_t i) {
+    cells.mark_boundary(i, size, ptr);
+    if (i == size) return;
+    order[i] = cells.keys[i].index;
+    if (axes == 0) return;
+    for (int a = 0; a < 3; ++a) {  // Each cloud keeps its positions when sorted.
+      const T position = grid.position(clouds[i], cells.keys[i].cloud, a);
+      coords[3 * i + a] = clamped_bin((position - std::floor(position)) * bins[a], bins[a]);
+    }
+  });
   return windows;
 }
 
@@ -79,14 +78,13 @@ Groups windows_along_curve(const Checks& check, const Points& points, const Curv
   constexpr int64_t kStray = int64_t{1} << 31;
   int64_t* const extremes = device.template allocate<int64_t>(num_clouds);
   int64_t* const before = device.template allocate<int64_t>(num_clouds + 1);
-  device.for_each(
-      num_clouds + 1, POINTATTN_LAMBDA(int64_t i) {
-        before[i] = 0;
-        if (i == 0) return;
-        const int64_t points = clouds.size_of(i - 1);
-        extremes[i - 1] = points ? voxels.extreme(i - 1) : 0;
-        before[i] = extremes[i - 1] >> most_depth ? kStray : ceil_div(points, window);
-      });
+  device.for_each(num_clouds + 1, [=] POINTATTN_KERNEL(int64_t i) {
+    before[i] = 0;
+    if (i == 0) return;
+    const int64_t members = clouds.size_of(i - 1);
+    extremes[i - 1] = members ? voxels.extreme(i - 1) : 0;
+    before[i] = extremes[i - 1] >> most_depth ? kStray : ceil_div(members, window);
+  });
   device.running_sum(before, num_clouds + 1);
   const int64_t num_windows = device.read(before + num_clouds);
   if (num_windows >= kStray) {
@@ -103,29 +101,26 @@ Groups windows_along_curve(const Checks& check, const Points& points, const Curv
   int* const coords = output_data<int>(std::get<2>(windows));
   SortKey<T>* const keys = device.template allocate<SortKey<T>>(size);
   const bool hilbert = curve.hilbert, swap_xy = curve.swap_xy;
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) {
-        const int cloud = clouds.cloud_of(i);
-        int* const voxel = coords + 3 * i;
-        for (int a = 0; a < 3; ++a)
-          voxel[a] = static_cast<int>(voxels.of(clouds[i].xyz[a], cloud, a));
-        int depth = given_depth;
-        while (!given_depth && depth < most_depth && (extremes[cloud] + 1) >> depth) ++depth;
-        const uint32_t x = voxel[swap_xy], y = voxel[!swap_xy], z = voxel[2];
-        const uint64_t code = hilbert ? hilbert_code(x, y, z, depth) : z_code(x, y, z);
-        keys[i] = key_of_code<T>(cloud, code, static_cast<int>(i));
-      });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    const int cloud = clouds.cloud_of(i);
+    int* const voxel = coords + 3 * i;
+    for (int a = 0; a < 3; ++a) voxel[a] = static_cast<int>(voxels.of(clouds[i].xyz[a], cloud, a));
+    int depth = given_depth;
+    while (!given_depth && depth < most_depth && (extremes[cloud] + 1) >> depth) ++depth;
+    const uint32_t x = voxel[swap_xy], y = voxel[!swap_xy], z = voxel[2];
+    const uint64_t code = hilbert ? hilbert_code(x, y, z, depth) : z_code(x, y, z);
+    keys[i] = key_of_code<T>(cloud, code, static_cast<int>(i));
+  });
   device.sort(keys, size);
-  device.for_each(
-      size + 1, POINTATTN_LAMBDA(int64_t i) {
-        if (i == size) {
-          ptr[num_windows] = size;
-          return;
-        }
-        order[i] = keys[i].index;
-        const int64_t rank = i - clouds.ptr[keys[i].cloud];
-        if (rank % window == 0) ptr[before[keys[i].cloud] + rank / window] = i;
-      });
+  device.for_each(size + 1, [=] POINTATTN_KERNEL(int64_t i) {
+    if (i == size) {
+      ptr[num_windows] = size;
+      return;
+    }
+    order[i] = keys[i].index;
+    const int64_t rank = i - clouds.ptr[keys[i].cloud];
+    if (rank % window == 0) ptr[before[keys[i].cloud] + rank / window] = i;
+  });
   return windows;
 }
 
@@ -135,18 +130,17 @@ Tensor GridKernels<target>::window_of_points(const Index& boundaries, const Inde
   const IndexView ptr = boundaries.view;
   const Tensor out = device.indices({order.size});
   int* const window = output_data<int>(out);
-  device.for_each(
-      std::max(ptr.size, order.size), POINTATTN_LAMBDA(int64_t i) {
-        if (i < ptr.size) Device<target>::expect(is_boundary(ptr, i));
-        if (i >= order.size) return;
-        Device<target>::expect(order.allows(order[i]));
-        window[i] = -1;
-      });
-  for_each_member(
-      device, ptr, order.size,
-      POINTATTN_LAMBDA(int64_t group, int64_t i) { window[order[i]] = static_cast<int>(group); });
-  device.for_each(
-      order.size, POINTATTN_LAMBDA(int64_t i) { Device<target>::expect(window[i] >= 0); });
+  device.for_each(std::max(ptr.size, order.size), [=] POINTATTN_KERNEL(int64_t i) {
+    if (i < ptr.size) Device<target>::expect(is_boundary(ptr, i));
+    if (i >= order.size) return;
+    Device<target>::expect(order.allows(order[i]));
+    window[i] = -1;
+  });
+  for_each_member(device, ptr, order.size, [=] POINTATTN_KERNEL(int64_t group, int64_t i) {
+    window[order[i]] = static_cast<int>(group);
+  });
+  device.for_each(order.size,
+                  [=] POINTATTN_KERNEL(int64_t i) { Device<target>::expect(window[i] >= 0); });
   return out;
 }
 

@@ -78,8 +78,9 @@ std::optional<Index> check_rel(const Checks& check, const Optional& rel, int64_t
     check.fail(name, " must have 1 to ", kMaxAttentionAxes, " axes, got ", axes);
   }
   check.count("the number of table rows", axes * rows);
-  if (!rel)
+  if (!rel) {
     check.fail(name, " needs a graph with rel of shape (", edges, ", ", axes, "), got None");
+  }
   return check.rel(*rel, edges, axes, ("index and " + name).c_str(), rows);
 }
 

@@ -36,8 +36,9 @@ struct Listed {
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) keys[u] = key(first + u, end);
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u)
+      for (int u = 0; u < kInFlight; ++u) {
         packs[u] = column < width ? rows.or_zeros(keys[u]) : Pack<T, V>{};
+      }
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
         if (first + u < end) f(first + u, keys[u], packs[u]);
@@ -51,8 +52,9 @@ struct Listed {
   __device__ __forceinline__ void for_own_packs(int64_t rows, F f) const {
     const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
     if (row >= rows) return;
-    for (int column = threadIdx.x * V; column < max(width, 1); column += blockDim.x * V)
+    for (int column = threadIdx.x * V; column < max(width, 1); column += blockDim.x * V) {
       f(row, column);
+    }
   }
 
   __host__ __device__ int packs() const { return width > 0 ? width / V : 1; }
@@ -141,8 +143,9 @@ __global__ void pool_kernel(Listed<T, V> rows, IndexView ptr, const State* piece
     State state;
     add_edges(state, rows, begin, has_pieces ? first_piece * kPoolPiece : end, column);
     if (has_pieces) {
-      for (int64_t p = first_piece; p < last_piece; ++p)
+      for (int64_t p = first_piece; p < last_piece; ++p) {
         state.merge(pieces[p * rows.packs() + column / V]);
+      }
       State tail;
       add_edges(tail, rows, last_piece * kPoolPiece, end, column);
       state.merge(tail);

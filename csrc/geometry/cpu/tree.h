@@ -162,8 +162,9 @@ class Forest {
       const bool exists = child << kRowBits * level < size;
       if (level == 0) {
         Leaf<T>& leaf = tree.leaves[number];
-        for (int a = 0; a < 3; ++a)
+        for (int a = 0; a < 3; ++a) {
           leaf.xyz[a][lane] = exists ? points[child].xyz[a] : kInfinity<T>;
+        }
         leaf.index[lane] = exists ? points[child].index : kNobody;
         if (exists) all.include(Box<T>::of(points[child]));
       } else {

@@ -132,8 +132,9 @@ struct Touch {
   Point<T> sample;
 
   __device__ __forceinline__ bool rate(int64_t slot, int level) const {
-    if (state.forest.boxes[slot].squared_gap(Box<T>::of(sample)) >= state.reach(round)[slot])
+    if (state.forest.boxes[slot].squared_gap(Box<T>::of(sample)) >= state.reach(round)[slot]) {
       return false;
+    }
     state.touched_in[slot] = round;
     return level > 1;
   }
@@ -247,8 +248,9 @@ __device__ __forceinline__ void pick_in_leaf(const Sampling<T>& state, const Tre
     state.unsettled[slot] = greater(state.unsettled[slot], distance);
     state.sample[slot] = point;
   }
-  if (lane_index() < tree.levels.num_levels)
+  if (lane_index() < tree.levels.num_levels) {
     state.picked_in[tree.ancestor(lane_index(), leaf)] = round;
+  }
   Touch<T> touch{state, round, point};
   search(tree, touch);
 }

@@ -25,26 +25,26 @@ Sampling<T> start_sampling(CudaDevice& device, Forest<T> forest, const int64_t* 
       .wanted = device.allocate<int>(levels.num_clouds),
       .last_round = device.allocate<int>(1),
   };
-  device.for_each(
-      std::max(points, nodes), POINTATTN_LAMBDA(int64_t i) {
-        if (i < points) {
-          state.distance[i] = kInfinity<T>;
-          state.picked_at[i] = 0;
-        }
-        if (i < leaves) {
-          state.cloud[i] = levels.cloud_at(0, i);
-          state.vetoer[i] = -1;
-          state.settled[i] = 0;
-          state.unsettled[i] = 0;
-        }
-        if (i < nodes) {
-          state.reaches[i] = state.reaches[nodes + i] = 0;
-          state.picked_in[i] = state.touched_in[i] = -1;
-        }
-        if (i < levels.num_clouds)
-          state.wanted[i] = static_cast<int>(sample_ptr[i + 1] - sample_ptr[i]);
-        if (i == 0) *state.last_round = -1;
-      });
+  device.for_each(std::max(points, nodes), [=] POINTATTN_KERNEL(int64_t i) {
+    if (i < points) {
+      state.distance[i] = kInfinity<T>;
+      state.picked_at[i] = 0;
+    }
+    if (i < leaves) {
+      state.cloud[i] = levels.cloud_at(0, i);
+      state.vetoer[i] = -1;
+      state.settled[i] = 0;
+      state.unsettled[i] = 0;
+    }
+    if (i < nodes) {
+      state.reaches[i] = state.reaches[nodes + i] = 0;
+      state.picked_in[i] = state.touched_in[i] = -1;
+    }
+    if (i < levels.num_clouds) {
+      state.wanted[i] = static_cast<int>(sample_ptr[i + 1] - sample_ptr[i]);
+    }
+    if (i == 0) *state.last_round = -1;
+  });
   return state;
 }
 
@@ -67,17 +67,15 @@ std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quot
   // repeat samples, and then that is their order.
   const int64_t size = clouds.num_points;
   SortKey<T>* const keys = device.allocate<SortKey<T>>(size);
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) {
-        keys[i] = {clouds.cloud_of(i), {0, 0, -state.picked_at[i]}, state.forest.points[i].index};
-      });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    keys[i] = {clouds.cloud_of(i), {0, 0, -state.picked_at[i]}, state.forest.points[i].index};
+  });
   device.sort(keys, size);
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) {
-        const int cloud = keys[i].cloud;
-        const int64_t slot = ptr[cloud] + i - clouds.ptr[cloud];
-        if (slot < ptr[cloud + 1]) index[slot] = keys[i].index;
-      });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    const int cloud = keys[i].cloud;
+    const int64_t slot = ptr[cloud] + i - clouds.ptr[cloud];
+    if (slot < ptr[cloud + 1]) index[slot] = keys[i].index;
+  });
   return result;
 }
 

@@ -22,8 +22,9 @@ __device__ __forceinline__ unsigned least_of_warp(unsigned value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(kAllLanes, value);
 #else
-  for (int bit = 1; bit < kWarp; bit *= 2)
+  for (int bit = 1; bit < kWarp; bit *= 2) {
     value = min(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
   return value;
 #endif
 }
@@ -44,17 +45,15 @@ template <typename T>
 Forest<T> plant_forest(CudaDevice& device, Clouds<T> clouds) {
   const int64_t size = clouds.num_points;
   SortKey<T>* const keys = device.allocate<SortKey<T>>(size);
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) {
-        const Point<T> point = clouds[i];
-        keys[i] = {clouds.cloud_of(i), {point.xyz[0], point.xyz[1], point.xyz[2]}, point.index};
-      });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    const Point<T> point = clouds[i];
+    keys[i] = {clouds.cloud_of(i), {point.xyz[0], point.xyz[1], point.xyz[2]}, point.index};
+  });
   device.sort(keys, size, /*in_space=*/true);
   Point<T>* const points = device.allocate<Point<T>>(size);
-  device.for_each(
-      size, POINTATTN_LAMBDA(int64_t i) {
-        points[i] = {{keys[i].values[0], keys[i].values[1], keys[i].values[2]}, keys[i].index};
-      });
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
+    points[i] = {{keys[i].values[0], keys[i].values[1], keys[i].values[2]}, keys[i].index};
+  });
   const Levels levels = levels_of(clouds);
   return {levels, points, boxes_around<T>(device, levels, points)};
 }

@@ -145,8 +145,9 @@ class Backward {
         add_to_table(p, copies[kTableV], rows, pairs, grad);
         if (auto& copy = copies[kTableBias]) {
           for (int64_t a = 0; a < p.axes; ++a) {
-            for (int64_t h = 0; h < p.heads; ++h)
+            for (int64_t h = 0; h < p.heads; ++h) {
               copy->sums[rows[a] * p.heads + h] += pairs[2 * h + 1];
+            }
             copy->long_sums.count_term(rows[a]);
           }
         }

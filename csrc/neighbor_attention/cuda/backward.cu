@@ -214,8 +214,9 @@ void NeighborKernels<Target::cuda>::backward(const Attention& attention, const A
   if (helps && is_worth_clustering(attention) && !(ordered && grads.has_tables())) {
     order = cluster_rows(launch, attention);
   }
-  if (ordered && (grads.k || grads.v))
+  if (ordered && (grads.k || grads.v)) {
     states = empty(result.stats, {grad.size(0), grad.size(1), 4});
+  }
   const Segments segments(launch, grad, attention.ptr.view, order);
   const RowResult grad_q(segments, grads.q);
   const KeySums key_sums(launch, attention.index.view, ordered ? std::nullopt : grads.k,

@@ -74,8 +74,9 @@ void NeighborKernels<Target::cuda>::forward(const Attention& attention, const At
     } else if constexpr (!Tables::kAny) {
       if (!problem.has_biases && problem.channels == 16) kernel = forward_kernel<T, NoTables<T, 4>>;
       if (!problem.has_biases && problem.channels == 32) kernel = forward_kernel<T, NoTables<T, 8>>;
-      if (!problem.has_biases && problem.channels == 64)
+      if (!problem.has_biases && problem.channels == 64) {
         kernel = forward_kernel<T, NoTables<T, 16>>;
+      }
     }
     const int threads = kForwardThreads<Tables>, bytes = Tables::shared_bytes(problem, threads);
     const Sweep sweep(launch, problem, segments, kernel, threads, bytes);
