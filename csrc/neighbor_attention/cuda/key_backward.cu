@@ -3,6 +3,7 @@
 // Writes: each result has one owner, so there are no atomics and results repeat bit for bit.
 #include "common/cuda/sort.cuh"
 #include "neighbor_attention/cuda/backward.cuh"
+#include "ptr/kernels.h"
 
 namespace pointattn {
 namespace {
