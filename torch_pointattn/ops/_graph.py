@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.ops._ptr import ptr_from_batch
+from torch_pointattn.ops._structure import moved, publish
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +28,7 @@ class Graph:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
         """Return the graph with its tensors on ``device``."""
-
-        def move(x: Tensor) -> Tensor:
-            return x.to(device=device, non_blocking=non_blocking)
-
-        return Graph(move(self.ptr), move(self.index), None if self.rel is None else move(self.rel))
+        return Graph(*moved(device, non_blocking, self.ptr, self.index, self.rel))
 
     @staticmethod
     def from_neighbors(index: Tensor, *, rel: Tensor | None = None) -> "Graph":
@@ -107,14 +104,6 @@ def _check_integers(method: str, name: str, tensor: Tensor, expected: str, fits:
     if tensor.dtype not in (torch.int32, torch.int64):
         dtype = str(tensor.dtype).removeprefix("torch.")
         raise RuntimeError(f"Graph.{method}: {name} must be int32 or int64, got {dtype}")
-
-
-def publish(structure: type) -> None:
-    """Let a structure pass through export and ``torch.load``, under a name that never changes."""
-    structure.__module__ = "torch_pointattn"
-    name = f"torch_pointattn.{structure.__name__}"
-    torch.export.register_dataclass(structure, serialized_type_name=name)
-    torch.serialization.add_safe_globals([structure])
 
 
 publish(Graph)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._graph import Graph, publish
+from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset
 from torch_pointattn.ops._registration import ops, register
+from torch_pointattn.ops._structure import moved, publish
 
 window_of_points = ops._window_of_points.default
 
@@ -28,12 +29,7 @@ class Windows:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Windows":
         """Return the windows with their tensors on ``device``."""
-
-        def move(x: Tensor) -> Tensor:
-            return x.to(device=device, non_blocking=non_blocking)
-
-        coords = None if self.coords is None else move(self.coords)
-        return Windows(move(self.ptr), move(self.order), coords)
+        return Windows(*moved(device, non_blocking, self.ptr, self.order, self.coords))
 
     def to_graph(self) -> Graph:
         """List the pairs: each point attends to its whole window. This waits for the device once.

@@ -2,6 +2,7 @@
 // together: its lanes take the 32 children of a node, or the 32 points of a leaf.
 #pragma once
 
+#include "common/cuda/pack.cuh"
 #include "geometry/clouds.h"
 #include "geometry/cuda/device.cuh"
 
@@ -22,10 +23,7 @@ __device__ __forceinline__ unsigned least_of_warp(unsigned value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(kAllLanes, value);
 #else
-  for (int bit = 1; bit < kWarp; bit *= 2) {
-    value = min(value, __shfl_xor_sync(kAllLanes, value, bit));
-  }
-  return value;
+  return reduce_lanes(value, 1, kWarp, [](unsigned a, unsigned b) { return min(a, b); });
 #endif
 }
 
