@@ -24,6 +24,7 @@ _edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
 _edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
 _grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask) -> Tensor
+_group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]

@@ -208,6 +208,14 @@ def test_devices_agree_on_large_shapes(name, shape, cuda):
     assert identical(call(function, xyz.to(cuda), None), call(function, xyz, None))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+@pytest.mark.parametrize("name", ["knn", "farthest_point_sample"])
+def test_devices_agree_on_trees_of_mixed_depth(name, dtype, cuda):
+    xyz, ptr = draw_clouds(2047, 0, 2048, 1, 2049, 32_769, 1023, 3072, 4097, 0, 70_000, 64)
+    xyz, call, function = xyz.to(dtype), GEOMETRY[name], getattr(pa, name)
+    assert identical(call(function, xyz.to(cuda), ptr.to(cuda)), call(function, xyz, ptr))
+
+
 @each_operator
 def test_points_written_on_a_side_stream(name, cuda):
     xyz, ptr = draw_clouds(100, 200)

@@ -92,21 +92,23 @@ inline Levels levels_of(const Boundaries& clouds) {
 template <typename T, Target target, typename PointList>
 const Box<T>* boxes_around(Device<target>& device, Levels levels, PointList points) {
   Box<T>* const boxes = device.template allocate<Box<T>>(levels.slots_below(levels.num_levels));
+  constexpr int kTeam = Device<target>::kTeam;
   for (int level = 0; level < levels.num_levels; ++level) {
-    device.for_each(levels.slots(level), [=] POINTATTN_KERNEL(int64_t slot) {
+    device.for_each(levels.slots(level) * kTeam, [=] POINTATTN_KERNEL(int64_t thread) {
+      const int64_t slot = thread / kTeam, member = thread % kTeam;
       const int cloud = levels.cloud_at(level, slot);
       const int64_t begin = (slot - levels.first_slot(level, cloud)) * kFan;
       const int64_t end =
           lesser<int64_t>(begin + kFan, Levels::count(level - 1, levels.size_of(cloud)));
+      const int64_t first =
+          level ? levels.slots_below(level - 1) + levels.first_slot(level - 1, cloud)
+                : levels.ptr[cloud];
       Box<T> box;
-      if (level == 0) {
-        const int64_t first = levels.ptr[cloud];
-        for (int64_t i = begin; i < end; ++i) box.include(Box<T>::of(points[first + i]));
-      } else {
-        const int64_t first = levels.slots_below(level - 1) + levels.first_slot(level - 1, cloud);
-        for (int64_t i = begin; i < end; ++i) box.include(boxes[first + i]);
+      for (int64_t i = begin + member; i < end; i += kTeam) {
+        box.include(level ? boxes[first + i] : Box<T>::of(points[first + i]));
       }
-      boxes[levels.slots_below(level) + slot] = box;
+      for (int bit = 1; bit < kTeam; bit *= 2) box.include(Device<target>::swap_in_team(box, bit));
+      if (member == 0) boxes[levels.slots_below(level) + slot] = box;
     });
   }
   return boxes;

@@ -4,6 +4,8 @@
 //   running_sum(values, size)  replaces int64 values by their inclusive sums
 //   read(address)              an int64 for the host, which waits for the device
 //   expect(valid)              inside f: asserts on CUDA what Checks has tested on the CPU
+//   kTeam                      how many consecutive calls of f run in step
+//   swap_in_team(value, bit)   inside f: the value of the call whose i differs in that bit
 //   kRun                       how many small items one call of f should take
 #pragma once
 

@@ -1,5 +1,4 @@
-#include "common/cpu/parallel.h"
-#include "common/cpu/simd.h"
+#include "common/cpu/scatter.h"
 #include "pool/kernels.h"
 
 namespace pointattn {
@@ -136,6 +135,23 @@ void PoolKernels<target>::group(const Tensor& x, const IndexView& index, const T
 }
 
 // Threads take equal shares of the rows and edges together.
+template <Target target>
+void PoolKernels<target>::group_backward(const Tensor& grad, const IndexView& index,
+                                         const Tensor& out) {
+  dispatch_floating(grad, [&]<typename T>() {
+    const int64_t width = row_size(grad);
+    const Rows<T> g = rows_of<T>(grad);
+    const auto look_ahead = [=](int64_t e, int64_t)
+                                POINTATTN_INLINE_LAMBDA { prefetch(g[e], width); };
+    const auto add = [=](int64_t e, int64_t, Acc<T>* sum) POINTATTN_INLINE_LAMBDA {
+      for_vectors<T>(0, width, [&]<int N>(int64_t c) POINTATTN_INLINE_LAMBDA {
+        add_to<N>(sum + c, load<N>(g[e] + c));
+      });
+    };
+    scatter_sum<Acc<T>>(index, out, look_ahead, add);
+  });
+}
+
 template <Target target>
 void PoolKernels<target>::pool(const Tensor& x, const IndexView& ptr, const IndexView& index,
                                Reduction reduction, const Tensor& out, const Tensor& trace) {

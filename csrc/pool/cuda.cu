@@ -3,7 +3,8 @@
 // Thread: one pack of one row; it has kInFlight gathers under way at a time.
 // Writes: no atomics, so results repeat bit for bit. A first kernel reduces each aligned piece of
 //         kPoolPiece edges that lies within one row, so that a long row is shared by many threads.
-#include "common/cuda/pack.cuh"
+// The gradient of group is a scatter_sum.
+#include "common/cuda/scatter.cuh"
 #include "pool/kernels.h"
 
 namespace pointattn {
@@ -18,12 +19,20 @@ struct Listed {
   IndexView index;
   int width;
 
-  // -1 from `end` on.
-  __device__ __forceinline__ int key(int64_t e, int64_t end) const {
-    if (e >= end) return -1;
-    const int64_t value = index[e];
-    assert_valid_index(index.allows(value));
-    return index.allows(value) ? static_cast<int>(value) : -1;
+  // Checks kInFlight keys from `first` on. Those beyond `count` are -1.
+  __device__ __forceinline__ Pack<int, kInFlight> keys_from(int64_t first, int count) const {
+    Pack<int, kInFlight> keys;
+    bool valid = true;
+    index.visit([&](const auto* values) {
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        const auto value = values[first + min(u, count - 1)];
+        valid &= index.allows(value);
+        keys[u] = u < count && valid ? static_cast<int>(value) : -1;
+      }
+    });
+    assert_valid_index(valid);
+    return keys;
   }
 
   // Calls f(e, key, pack) for each edge in order. The key -1 comes with zeros.
@@ -31,17 +40,14 @@ struct Listed {
   __device__ __forceinline__ void gather(int64_t begin, int64_t end, int column, F f) const {
     const Column<T, V> rows(x, column);
     for (int64_t first = begin; first < end; first += kInFlight) {
-      int keys[kInFlight];
+      const int count = static_cast<int>(min(end - first, int64_t{kInFlight}));
+      const Pack<int, kInFlight> keys = keys_from(first, count);
       Pack<T, V> packs[kInFlight];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) keys[u] = key(first + u, end);
+      for (int u = 0; u < kInFlight; ++u) packs[u] = rows.or_zeros(width > 0 ? keys[u] : -1);
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        packs[u] = column < width ? rows.or_zeros(keys[u]) : Pack<T, V>{};
-      }
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        if (first + u < end) f(first + u, keys[u], packs[u]);
+        if (u < count) f(first + u, keys[u], packs[u]);
       }
     }
   }
@@ -167,20 +173,25 @@ __global__ void pool_kernel(Listed<T, V> rows, IndexView ptr, const State* piece
   });
 }
 
+// A thread per row.
+template <typename A>
+__global__ void weigh_kernel(IndexView index, int64_t num_rows, int64_t k, const A* distance,
+                             A* weight) {
+  const int64_t row = global_thread(), begin = row * k, end = begin + k;
+  if (row >= num_rows) return;
+  A total = 0;
+  for (int64_t e = begin; e < end; ++e) total += closeness(index[e], distance[e]);
+  const A scale = total == 0 ? 1 : 1 / total;
+  for (int64_t e = begin; e < end; ++e) weight[e] = closeness(index[e], distance[e]) * scale;
+}
+
 template <typename T, int V>
 __global__ void interpolate_kernel(Listed<T, V> rows, int64_t num_rows, int64_t k,
-                                   const Acc<T>* distance, T* out, Acc<T>* weight) {
-  using A = Acc<T>;
+                                   const Acc<T>* weight, T* out) {
   rows.for_own_packs(num_rows, [&](int64_t row, int column) {
-    const int64_t begin = row * k, end = begin + k;
-    A total = 0;
-    for (int64_t e = begin; e < end; ++e) total += closeness(rows.index[e], distance[e]);
-    const A scale = total == 0 ? 1 : 1 / total;
-    Pack<A, V> sum = {};
-    rows.gather(begin, end, column, [&](int64_t e, int key, const Pack<T, V>& pack) {
-      const A share = closeness(key, distance[e]) * scale;
-      if (column == 0) weight[e] = share;
-      sum = sum + widen(pack) * share;
+    Pack<Acc<T>, V> sum = {};
+    rows.gather(row * k, row * k + k, column, [&](int64_t e, int, const Pack<T, V>& pack) {
+      sum = sum + widen(pack) * __ldg(weight + e);
     });
     if (column < rows.width) store(out + row * rows.width + column, sum);
   });
@@ -215,6 +226,18 @@ void PoolKernels<Target::cuda>::group(const Tensor& x, const IndexView& index, c
 }
 
 template <>
+void PoolKernels<Target::cuda>::group_backward(const Tensor& grad, const IndexView& index,
+                                               const Tensor& out) {
+  dispatch_floating(grad, [&]<typename T>() {
+    const Rows<T> rows = rows_of<T>(grad);
+    const auto run = [&]<int V>() {
+      scatter_sum<Acc<T>, V>(index, RowTerm<T, V>{{}, rows}, out, deterministic_algorithms());
+    };
+    dispatch_width<kSumWidth<T>>(run, row_size(grad), rows);
+  });
+}
+
+template <>
 void PoolKernels<Target::cuda>::pool(const Tensor& x, const IndexView& ptr, const IndexView& index,
                                      Reduction reduction, const Tensor& out, const Tensor& trace) {
   dispatch_listed<false>(x, index, [&]<typename T, int V>(const Listed<T, V>& rows, auto run) {
@@ -239,8 +262,11 @@ void PoolKernels<Target::cuda>::interpolate(const Tensor& x, const IndexView& in
                                             const Tensor& distance, const Tensor& out,
                                             const Tensor& weight) {
   dispatch_listed<false>(x, index, [&]<typename T, int V>(const Listed<T, V>&, auto run) {
-    run(interpolate_kernel<T, V>, distance.size(0), distance.size(0), distance.size(1),
-        input_data<Acc<T>>(distance), output_data<T>(out), output_data<Acc<T>>(weight));
+    const int64_t num_rows = distance.size(0), k = distance.size(1);
+    Acc<T>* const weights = output_data<Acc<T>>(weight);
+    Launcher{x}(weigh_kernel<Acc<T>>, ceil_div(num_rows, kThreads), kThreads, 0, index, num_rows, k,
+                input_data<Acc<T>>(distance), weights);
+    run(interpolate_kernel<T, V>, num_rows, num_rows, k, weights, output_data<T>(out));
   });
 }
 

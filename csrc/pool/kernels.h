@@ -22,6 +22,9 @@ struct PoolKernels {
   // out[e] = x[index[e]]
   static void group(const Tensor& x, const IndexView& index, const Tensor& out);
 
+  // out[index[e]] += grad[e], in the accumulation type
+  static void group_backward(const Tensor& grad, const IndexView& index, const Tensor& out);
+
   // Reduces x[index[ptr[i]:ptr[i + 1]]] into out[i]. For a maximum, `trace` gets the row of x that
   // each element came from, or the number of those rows; else it gets each row's count of terms.
   static void pool(const Tensor& x, const IndexView& ptr, const IndexView& index,

@@ -31,6 +31,17 @@ Tensor group(Tensor x, const Tensor& index) {
   return out;
 }
 
+Tensor group_backward(Tensor grad, const Tensor& index, int64_t num_rows) {
+  const Checks check("_group_backward", "grad", grad);
+  if (grad.dim() == 0) check.fail("grad must have shape (E, ...), got ()");
+  grad = check.features("grad", grad, rows_like("E", grad));
+  check.count("num_rows", num_rows);
+  const Index keys = check.index("index", index, grad.size(0), "grad", -1, num_rows);
+  const Tensor out = empty(grad, with_rows_of({num_rows}, grad), acc_type(grad));
+  on_target([&](auto target) { PoolKernels<target>::group_backward(grad, keys.view, out); });
+  return cast(out, grad.scalar_type());
+}
+
 std::tuple<Tensor, Tensor> pool(Tensor x, const Tensor& ptr, const Tensor& index,
                                 const std::string& reduce) {
   const Checks check("pool", "x", x);
@@ -90,6 +101,8 @@ std::tuple<Tensor, Tensor> interpolate(Tensor x, const Tensor& index, Tensor dis
 
 const Operator kOperators[] = {
     {"group(Tensor x, Tensor index) -> Tensor", TORCH_BOX(&group)},
+    {"_group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor",
+     TORCH_BOX(&group_backward)},
     {"pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)", TORCH_BOX(&pool)},
     {"unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor", TORCH_BOX(&unpool)},
     {"interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)",

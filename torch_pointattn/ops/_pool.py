@@ -14,6 +14,7 @@ from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._windows import Windows, window_of_points
 
 _group = ops.group.default
+_ungroup = ops._group_backward.default
 _pool = ops.pool.default
 _unpool = ops.unpool.default
 _interpolate = ops.interpolate.default
@@ -124,15 +125,12 @@ def _check_rows(caller: str, x: Tensor, rows: int, unit: str) -> None:
         raise RuntimeError(f"{caller}: x must have {rows} rows, one per {unit}, got {x.shape[0]}")
 
 
-def _as_one_head(x: Tensor, rows: int, leading: int = 1) -> Tensor:
-    return x.reshape(rows, 1, math.prod(x.shape[leading:]))
+def _as_one_head(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], 1, math.prod(x.shape[1:]))
 
 
 def _group_backward(grad: Tensor, needs: Any, shape: Sequence[int], index: Tensor) -> tuple[Tensor]:
-    edges = index.numel()
-    ones, slots = grad.new_ones(()).expand(edges, 1), torch.arange(edges, device=index.device)
-    terms = _as_one_head(grad, edges, index.dim())
-    return (edge_aggregate(ones, terms, index.flatten(), slots, shape[0]).view(shape),)
+    return (_ungroup(grad.reshape(index.numel(), *shape[1:]), index.flatten(), shape[0]),)
 
 
 def _pool_backward(
@@ -185,12 +183,12 @@ def _interpolate_backward(
 ) -> tuple[Tensor | None, ...]:
     (grad, grad_weight), grad_x, grad_distance = grads, None, None
     if grad is not None:
-        (row, col), grad = _slots(index), _as_one_head(grad, index.shape[0])
+        (row, col), grad = _slots(index), _as_one_head(grad)
         if needs[0]:
             shares = weight.to(grad.dtype).view(-1, 1)
             grad_x = edge_aggregate(shares, grad, col, row, x.shape[0]).view(x.shape)
         if needs[2]:
-            keys = _as_one_head(x, x.shape[0]).to(weight.dtype)
+            keys = _as_one_head(x).to(weight.dtype)
             dots = edge_dot(grad.to(weight.dtype), keys, row, col).view(index.shape)
             grad_weight = dots if grad_weight is None else grad_weight + dots
     if needs[2] and grad_weight is not None:
@@ -208,7 +206,7 @@ def _interpolate_jvp(
         return out, torch.zeros_like(weight)
     rate = _closeness(index, distance, weight) * of_distance.to(weight.dtype)
     of_weight = weight * ((weight * rate).sum(1, keepdim=True) - rate)
-    shares, keys = of_weight.to(x.dtype).reshape(-1, 1), _as_one_head(x, x.shape[0])
+    shares, keys = of_weight.to(x.dtype).reshape(-1, 1), _as_one_head(x)
     moved = edge_aggregate(shares, keys, *_slots(index), index.shape[0])
     return out + moved.view(out.shape), of_weight
 
@@ -234,6 +232,15 @@ register(
         keep=lambda out, x, index: (x.shape, index),
     ),
     features=["x"],
+)
+register(
+    _ungroup,
+    fake=lambda grad, index, num_rows: grad.new_empty(num_rows, *grad.shape[1:]),
+    derivatives=Derivatives(
+        lambda grad, needs, index, _: (_group(grad, index),),
+        lambda tangents, *rest: _ungroup(tangents[0], *rest),
+        keep=lambda out, grad, *rest: rest,
+    ),
 )
 register(
     _pool,

@@ -107,14 +107,19 @@ struct StreamTerm {
   __device__ void stage(const Tile&, Edge) const {}
 };
 
-template <typename A, int V>
-struct CarryTerm : StreamTerm {
-  Rows<A> sums;
+// The edge's row as it is.
+template <typename T, int V>
+struct RowTerm : StreamTerm {
+  Rows<T> rows;
 
-  __device__ auto at(const Tile&, int column) const {
-    return [sums = Column<A, V>(sums, column)](int, Batch, Batch edges, Pack<A, V>* terms) {
+  __device__ auto at(const Tile& tile, int column) const {
+    const Column<T, V, Reuse::once> of_edge(rows, column, tile.base);
+    return [=](int, Batch, Batch edges, Pack<Acc<T>, V>* terms) {
+      Pack<T, V> packs[kBatch];
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u) terms[u] = sums.or_zeros(edges[u]);
+      for (int u = 0; u < kBatch; ++u) packs[u] = of_edge.or_zeros(edges[u]);
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) terms[u] = widen(packs[u]);
     };
   }
 };
@@ -133,7 +138,7 @@ void scatter_sorted(const Launcher& launch, const Index& sorted, const int* orde
   const Index rows(empty(out, {runs}, ScalarType::Int), -1, sorted.view.limit);
   const Tensor sums = empty(out, {runs, width});
   run({output_data<int>(rows.tensor), output_data<A>(sums)});
-  scatter_sorted<A, V>(launch, rows, nullptr, 0, CarryTerm<A, V>{{}, rows_of<A>(sums)}, out);
+  scatter_sorted<A, V>(launch, rows, nullptr, 0, RowTerm<A, V>{{}, rows_of<A>(sums)}, out);
 }
 
 // Overwrites `out`, whose dtype is A.

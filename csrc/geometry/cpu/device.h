@@ -11,11 +11,16 @@ namespace pointattn {
 template <>
 class Device<kTarget> : public Arena {
  public:
-  static constexpr int64_t kRun = 1024;
+  static constexpr int64_t kRun = 1024, kTeam = 1;
 
   using Arena::Arena;
 
   static void expect(bool) {}
+
+  template <typename V>
+  static V swap_in_team(const V& value, int) {
+    return value;
+  }
 
   int64_t read(const int64_t* value) const { return *value; }
 

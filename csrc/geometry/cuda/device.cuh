@@ -1,18 +1,11 @@
 #pragma once
 
-#include "common/cuda/launch.cuh"
+#include <array>
+
+#include "common/cuda/pack.cuh"
 #include "geometry/device.h"
 
 namespace pointattn {
-
-// Magnitudes compare as their bits do.
-__device__ __forceinline__ unsigned magnitude_bits(float value) {
-  return __float_as_uint(fabsf(value));
-}
-
-__device__ __forceinline__ unsigned long long magnitude_bits(double value) {
-  return __double_as_longlong(fabs(value));
-}
 
 template <typename F>
 __global__ void for_each_kernel(int64_t size, F f) {
@@ -22,13 +15,20 @@ __global__ void for_each_kernel(int64_t size, F f) {
 template <>
 class Device<Target::cuda> : public Arena {
  public:
-  static constexpr int64_t kRun = 1;
+  static constexpr int64_t kRun = 1, kTeam = kWarp;
 
   const Launcher launch;
 
   explicit Device(const Tensor& like) : Arena(like), launch(like) {}
 
   __device__ static void expect(bool valid) { assert_valid_index(valid); }
+
+  template <typename V>
+  __device__ static V swap_in_team(const V& value, int bit) {
+    auto words = same_bits<std::array<int, sizeof(V) / sizeof(int)>>(value);
+    for (int& word : words) word = __shfl_xor_sync(kAllLanes, word, bit);
+    return same_bits<V>(words);
+  }
 
   int64_t read(const int64_t* value) const;
   void running_sum(int64_t* values, int64_t size) const;
@@ -38,9 +38,8 @@ class Device<Target::cuda> : public Arena {
     launch(for_each_kernel<F>, ceil_div(size, kThreads), kThreads, 0, size, f);
   }
 
-  // With `in_space` the values are coordinates, and each cloud goes along a Z curve instead.
   template <typename T>
-  void sort(SortKey<T>* keys, int64_t size, bool in_space = false) const;
+  void sort(SortKey<T>* keys, int64_t size) const;
 };
 
 using CudaDevice = Device<Target::cuda>;

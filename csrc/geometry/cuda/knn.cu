@@ -98,7 +98,7 @@ struct NearestSearch {
 // Without their own coordinates the queries are the forest's points, in its order, in which the
 // warps of a block read the same leaves.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     knn_kernel(Forest<T> forest, Clouds<T> queries, int64_t k, T limit, int* index, T* distance) {
   const int64_t i = global_thread() / kWarp;
   if (i >= queries.num_points) return;

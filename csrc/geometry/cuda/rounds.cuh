@@ -73,9 +73,9 @@ struct Update {
   T distance;
 
   __device__ __forceinline__ bool rate(int64_t slot, int level) const {
-    if (state.picked_in[slot] != round - 1) return false;
-    return box.squared_gap(level ? state.forest.boxes[slot] : Box<T>::of(state.sample[slot])) <
-           reach;
+    const bool is_new = state.picked_in[slot] == round - 1;
+    const Box<T> samples = level ? state.forest.boxes[slot] : Box<T>::of(state.sample[slot]);
+    return is_new & (box.squared_gap(samples) < reach);
   }
 
   __device__ __forceinline__ int choose(bool& pending, bool near) const {
@@ -93,7 +93,8 @@ struct Update {
   }
 };
 
-// Looks for a point that has to be picked before the candidate.
+// Looks for a point that has to be picked before the candidate. One long search would hold up the
+// whole round, so it gives up instead, and the leaf tries again with more patience in the next.
 template <typename T>
 struct Veto {
   const Sampling<T>& state;
@@ -101,17 +102,20 @@ struct Veto {
   const T* reach;
   Point<T> point;
   T distance;
+  int patience;  // how many more leaves it may visit
   int vetoer = -1;
+
+  __device__ __forceinline__ bool forbids() const { return vetoer >= 0 || patience < 0; }
 
   __device__ __forceinline__ bool rate(int64_t slot, int) const {
     const Box<T> box = state.forest.boxes[slot];
     const Candidate<T> best{reach[slot], box.lowest};
-    return best.farther_than({distance, point.index}) &&
-           box.squared_gap(Box<T>::of(point)) < best.distance;
+    return best.farther_than({distance, point.index}) &
+           (box.squared_gap(Box<T>::of(point)) < best.distance);
   }
 
   __device__ __forceinline__ int choose(bool& pending, bool near) const {
-    return first_lane(pending &= near && vetoer < 0);
+    return first_lane(pending &= near && !forbids());
   }
 
   __device__ __forceinline__ bool enter(int64_t) const { return true; }
@@ -119,6 +123,7 @@ struct Veto {
   __device__ __forceinline__ void visit(int leaf) {
     const int position = tree.position(leaf);
     const int lane = first_lane(position >= 0 && state.vetoes(position, point, distance));
+    --patience;
     if (lane >= 0) vetoer = tree.begin + leaf * kWarp + lane;
   }
 };
@@ -237,10 +242,10 @@ __device__ __forceinline__ void pick_in_leaf(const Sampling<T>& state, const Tre
   const int64_t slot = tree.slot(0, leaf);
   const Point<T> point = state.farthest[slot];
   const T distance = state.reach(round)[slot];
-  Veto<T> veto{state, tree, state.reach(round), point, distance};
+  Veto<T> veto{state, tree, state.reach(round), point, distance, 4 + round};
   search(tree, veto);
   if (lane_index() == 0) state.vetoer[slot] = veto.vetoer;
-  if (veto.vetoer >= 0) return;
+  if (veto.forbids()) return;
 
   const int position = tree.position(leaf);
   if (position >= 0 && state.forest.points[position].index == point.index) {
@@ -279,7 +284,7 @@ __device__ __forceinline__ void for_own_leaves(const Sampling<T>& state, int rou
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) farthest_point_sample_kernel(Sampling<T> state) {
+__global__ void __launch_bounds__(kThreads, 4) farthest_point_sample_kernel(Sampling<T> state) {
   const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
   for (int round = 0;; ++round) {
     for_own_leaves<needs_update<T>, update_leaf<T>>(state, round);

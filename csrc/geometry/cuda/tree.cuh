@@ -1,4 +1,4 @@
-// A tree of boxes for each cloud, over its points in the order of a Z curve. A warp searches it
+// A tree of boxes for each cloud, over its points in the order of a k-d tree. A warp searches it
 // together: its lanes take the 32 children of a node, or the 32 points of a leaf.
 #pragma once
 
@@ -9,6 +9,15 @@
 namespace pointattn {
 
 static_assert(kFan == kWarp);
+
+// Magnitudes compare as their bits do.
+__device__ __forceinline__ unsigned magnitude_bits(float value) {
+  return __float_as_uint(fabsf(value));
+}
+
+__device__ __forceinline__ unsigned long long magnitude_bits(double value) {
+  return __double_as_longlong(fabs(value));
+}
 
 __device__ __forceinline__ int lane_index() {
   return threadIdx.x % kWarp;
@@ -27,6 +36,14 @@ __device__ __forceinline__ unsigned least_of_warp(unsigned value) {
 #endif
 }
 
+__device__ __forceinline__ unsigned sum_of_warp(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  return reduce_lanes(value, 1, kWarp, Plus{});
+#endif
+}
+
 template <typename T>
 __device__ __forceinline__ Candidate<T> from_lane(const Candidate<T>& own, int lane) {
   return {__shfl_sync(kAllLanes, own.distance, lane), __shfl_sync(kAllLanes, own.index, lane)};
@@ -40,21 +57,7 @@ struct Forest {
 };
 
 template <typename T>
-Forest<T> plant_forest(CudaDevice& device, Clouds<T> clouds) {
-  const int64_t size = clouds.num_points;
-  SortKey<T>* const keys = device.allocate<SortKey<T>>(size);
-  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
-    const Point<T> point = clouds[i];
-    keys[i] = {clouds.cloud_of(i), {point.xyz[0], point.xyz[1], point.xyz[2]}, point.index};
-  });
-  device.sort(keys, size, /*in_space=*/true);
-  Point<T>* const points = device.allocate<Point<T>>(size);
-  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
-    points[i] = {{keys[i].values[0], keys[i].values[1], keys[i].values[2]}, keys[i].index};
-  });
-  const Levels levels = levels_of(clouds);
-  return {levels, points, boxes_around<T>(device, levels, points)};
-}
+Forest<T> plant_forest(CudaDevice& device, Clouds<T> clouds);
 
 // One cloud's part of the levels.
 struct Tree {
