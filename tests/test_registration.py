@@ -66,6 +66,7 @@ def test_opcheck_of_private_operator(name, device):
             "edge_softmax",
             "index_mul",
             "fuse_all_2d",
+            "group",
             "neighbor_attention",
         ):
             sample = Sample(operator, TINY)
