@@ -5,7 +5,6 @@ derivative, where the formula runs uncompiled because torch.compile has none.
 """
 
 import argparse
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,22 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from benchmarks import measure
 from benchmarks.measure import Call
 from benchmarks.overhead import report_overhead
 from benchmarks.pooling import pooling_cases
 from benchmarks.spatial import SCANS, report_scaling, report_scans
+from benchmarks.windows import report_windows
 from benchmarks.workloads import Case, cases
 from torch_pointattn._compare import (
-    TOLERANCE,
     differentiable,
     find_operator,
     find_reference,
-    output_and_gradients,
-    place,
-    relative_error,
 )
 
 Function = Callable[..., Tensor]
@@ -56,41 +51,26 @@ def passes(case: Case, function: Function, twice: Function, args: Sequence[Any])
     return calls
 
 
-def _error(ours: Function, formula: Function, args: Sequence[Any], device: str) -> float:
-    """Compare with the formula in float64, and stop if the result is not good enough to time."""
-    actual = output_and_gradients(ours, args)
-    wide = place(args, device, torch.float64)
-    for ours_leaf, leaf in zip(tree_leaves(args), tree_leaves(wide), strict=True):
-        if isinstance(leaf, Tensor):
-            leaf.requires_grad_(ours_leaf.requires_grad)
-    expected = output_and_gradients(formula, wide)
-    error = max(map(relative_error, actual, expected))
-    if error > TOLERANCE[actual[0].dtype]:
-        raise SystemExit(f"{formula.__name__} differs from its formula by {error:.1e}")
-    return error
-
-
-def _times(timer: Callable[[Call], float], calls: list[Call]) -> str:
-    return " / ".join(measure.format_time(timer(call)) for call in calls)
-
-
 def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
     ours, formula = find_operator(case.operator), case.formula or find_reference(case.operator)
     args = case.arguments()
-    error = _error(ours, formula, args, device)
+    error = measure.checked_error(ours, formula, args)
     calls = passes(case, ours, ours, args)
     timer = measure.replay_time if device == "cuda" else measure.wall_time
-    columns = {"Operator": f"`{case.operator}`, {case.workload}", "Ours": _times(timer, calls)}
+    columns = {
+        "Operator": f"`{case.operator}`, {case.workload}",
+        "Ours": measure.times(timer, calls),
+    }
     peaks = [measure.peak_megabytes(calls[1], device)]
     if with_peer:
         torch.compiler.reset()
         peer_calls = passes(case, torch.compile(formula, fullgraph=True), formula, args)
-        columns["Compiled"] = _times(timer, peer_calls)
+        columns["Compiled"] = measure.times(timer, peer_calls)
         peaks.append(measure.peak_megabytes(peer_calls[1], device))
     if device == "cuda":
-        columns["Ours, eager"] = _times(measure.eager_time, calls)
+        columns["Ours, eager"] = measure.times(measure.eager_time, calls)
         torch.use_deterministic_algorithms(True)
-        columns["Ours, deterministic"] = _times(timer, calls)
+        columns["Ours, deterministic"] = measure.times(timer, calls)
         torch.use_deterministic_algorithms(False)
     columns["Peak MB"] = " vs ".join(f"{peak:.0f}" for peak in peaks)
     return columns | {"Error": f"{error:.0e}"}
@@ -116,6 +96,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--no-peer", action="store_true", help="time our operators alone")
     parser.add_argument("--profile", action="store_true", help="list our kernels' times instead")
     parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
+    parser.add_argument("--windows", action="store_true", help="time window attention instead")
     parser.add_argument("--geometry", action="store_true", help="time search and windows instead")
     parser.add_argument("--scaling", action="store_true", help="time those on large, odd clouds")
     return parser.parse_args()
@@ -130,29 +111,33 @@ def main() -> None:
     print(f"{hardware}, PyTorch {torch.__version__}")
     if options.overhead:
         return report_overhead(device)
-    if options.geometry or options.scaling:
-        if not all((options.data / f"{scan}.npz").exists() for scan in SCANS):
-            raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
-        if options.geometry:
-            report_scans(options.data, device, not options.no_peer, options.profile)
-        return report_scaling(options.data, device) if options.scaling else None
-
+    on_scans = options.geometry or options.scaling or options.windows
+    if on_scans and not all((options.data / f"{scan}.npz").exists() for scan in SCANS):
+        raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
     wanted = options.names or [""]
+    torch.manual_seed(0)
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
+    if options.windows:
+        report_windows(options.data, device, wanted, not options.no_peer, options.profile)
+    if options.geometry:
+        report_scans(options.data, device, not options.no_peer, options.profile)
+    if options.scaling:
+        report_scaling(options.data, device)
+    if on_scans:
+        return None
+
     known = *cases(options.data, device), *pooling_cases(options.data, device)
     chosen = [case for case in known if any(n in case.name for n in wanted)]
     if not (options.data / "rooms.npz").exists():
         print(f"Skipping the rooms: there is no rooms.npz in {options.data}; see --data")
         chosen = [case for case in chosen if not case.workload.startswith("room")]
-    torch.manual_seed(0)
-    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-        for case in chosen:
-            if options.profile:
-                _profile(case, device)
-                continue
+    for case in chosen:
+        if options.profile:
+            _profile(case, device)
+        else:
             columns = _columns(case, device, with_peer=not options.no_peer)
-            if case is chosen[0]:
-                print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
-            print("| " + " | ".join(columns.values()) + " |", flush=True)
+            measure.print_row(columns, with_header=case is chosen[0])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
-"""Time and memory of a call. Times are medians, in milliseconds."""
+"""Time, memory and error of a call. Times are medians, in milliseconds."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves
+
+from torch_pointattn._compare import TOLERANCE, output_and_gradients, place, relative_error
 
 Call = Callable[[], object]
 
@@ -100,3 +105,31 @@ def print_kernels(title: str, call: Call, device: str) -> None:
 def format_time(milliseconds: float) -> str:
     """Round to about three digits."""
     return f"{milliseconds:.{3 if milliseconds < 1 else 2 if milliseconds < 10 else 0}f}"
+
+
+def times(timer: Callable[[Call], float], calls: Sequence[Call]) -> str:
+    """Return a cell with the time of each call."""
+    return " / ".join(format_time(timer(call)) for call in calls)
+
+
+def print_row(columns: dict[str, str], with_header: bool) -> None:
+    """Print a row of a Markdown table."""
+    if with_header:
+        print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    print("| " + " | ".join(columns.values()) + " |", flush=True)
+
+
+def checked_error(
+    ours: Callable[..., Tensor], formula: Callable[..., Tensor], args: Sequence[Any]
+) -> float:
+    """Compare with the formula in float64, and stop if the result is not good enough to time."""
+    actual = output_and_gradients(ours, args)
+    wide = place(args, actual[0].device, torch.float64)
+    for ours_leaf, leaf in zip(tree_leaves(args), tree_leaves(wide), strict=True):
+        if isinstance(leaf, Tensor):
+            leaf.requires_grad_(ours_leaf.requires_grad)
+    expected = output_and_gradients(formula, wide)
+    error = max(map(relative_error, actual, expected))
+    if error > TOLERANCE[actual[0].dtype]:
+        raise SystemExit(f"{formula.__name__} differs from its formula by {error:.1e}")
+    return error

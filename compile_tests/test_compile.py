@@ -102,8 +102,26 @@ def test_graph_built_inside(source, device):
             assert_same_as_eager(function, attend, inputs(30))
 
 
-def test_fused_attention_under_autocast(device):
-    sample = SAMPLES["neighbor_attention", "typical"]
+def test_grid_built_inside(device):
+    def attend(images, table):
+        windows = pa.Windows.grid(images.shape[0], images.shape[1:3], device=images.device)
+        return pa.window_attention(*images.flatten(0, 2).unbind(1), windows, table_q=table)
+
+    def inputs(*sizes):
+        torch.manual_seed(0)
+        return place(
+            (torch.randn(*sizes, 3, 2, 16), torch.randn(2, 19, 2, 16)), device, torch.float32
+        )
+
+    function = compiled(attend, dynamic=True)
+    assert_same_as_eager(function, attend, inputs(4, 5, 6))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_as_eager(function, attend, inputs(5, 9, 7))
+
+
+@pytest.mark.parametrize("operator", ["neighbor_attention", "window_attention"])
+def test_fused_attention_under_autocast(operator, device):
+    sample = SAMPLES[operator, "typical"]
     eager = torch.autocast(device, torch.bfloat16)(sample.function)
     function, args = compiled(eager), sample.arguments(device)
     assert function(*args).dtype == torch.bfloat16

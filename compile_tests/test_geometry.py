@@ -29,6 +29,7 @@ class Chain(torch.nn.Module):
         cells = pa.voxel_windows(coarse_xyz, 0.5, coarse_ptr, bins=4)
         graph = pa.relative_bins(coarse_xyz, cells.to_graph(), 0.64, 0.02)
         y = pa.neighbor_attention(y, y, y, graph, table_v=table)
+        y = pa.window_attention(y, y, y, cells, table_k=table)
 
         fewer, fewer_ptr = pa.farthest_point_sample(coarse_xyz, coarse_ptr, ratio=0.5)
         patches = pa.curve_windows(coarse_xyz[fewer], 0.05, 4, fewer_ptr, curve="z-trans")

@@ -27,12 +27,13 @@ TABLE = (
     "attention_step2_with_rel_pos_value_v2",
 )
 NATIVE_EDGE = ("edge_dot", "edge_aggregate", "edge_table_dot", "edge_table_aggregate")
-LISTS = tuple(name for name in OPERATORS if name not in GRID)
+WINDOWS = ("window_attention",)
+LISTS = tuple(name for name in OPERATORS if name not in GRID + WINDOWS)
 FLOATING = tuple(name for name in OPERATORS if name not in PTR)
 EDGE = tuple(name for name in LISTS if name not in PTR)
 ATTENTION = ("neighbor_attention",)
 POOLING = ("group", "pool", "unpool", "interpolate")
-NATIVE = (*NATIVE_EDGE, *ATTENTION, *POOLING, "edge_softmax", "index_mul")
+NATIVE = (*NATIVE_EDGE, *ATTENTION, *WINDOWS, *POOLING, "edge_softmax", "index_mul")
 
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
 
@@ -109,12 +110,12 @@ def _rows():
         yield layout.__name__, OPERATORS, {}, layout
 
     yield "no_edges", LISTS, dict(edges=0)
-    yield "no_points", LISTS, dict(queries=0, keys=0, edges=0)
+    yield "no_points", LISTS + WINDOWS, dict(queries=0, keys=0, edges=0)
     yield "no_heads", NATIVE, dict(heads=0)
     yield "no_channels", NATIVE, dict(channels=0)
     yield "one_edge", LISTS, dict(queries=1, keys=1, edges=1)
     yield "empty_rows", LISTS, dict(queries=5000, edges=90)
-    yield "int64", LISTS, dict(index_dtype=torch.int64, rel_dtype=torch.int64)
+    yield "int64", LISTS + WINDOWS, dict(index_dtype=torch.int64, rel_dtype=torch.int64)
     yield "shuffled", EDGE, dict(order="shuffled", edges=3001)
     yield "many_edges", LISTS, dict(queries=1500, keys=1100, edges=40_003)
     yield "many_rows", (*PTR, "edge_softmax"), dict(queries=90_001, edges=70_003)
@@ -134,11 +135,16 @@ def _rows():
     ):
         yield f"{heads}x{channels}", NATIVE, dict(heads=heads, channels=channels)
 
-    yield "uint8_rel", TABLE + ATTENTION, dict(rel_dtype=torch.uint8, table_rows=256, edges=2003)
+    yield (
+        "uint8_rel",
+        TABLE + ATTENTION + WINDOWS,
+        dict(rel_dtype=torch.uint8, table_rows=256, edges=2003),
+    )
     for axes, rows in ((1, 1), (2, 64), (3, 255), (9, 5), (64, 2), (3, 257), (2, 5000)):
         yield f"table_{axes}x{rows}", TABLE, dict(axes=axes, table_rows=rows, missing=True)
 
     yield from _attention_rows()
+    yield from _window_rows()
 
     yield "wide", POOLING, dict(heads=1, channels=1100)
     yield "long_rows", ["pool"], dict(queries=12, keys=900, edges=5003, missing=True)
@@ -191,6 +197,34 @@ def _attention_rows():
     ):
         changes = dict(axes=axes, table_rows=rows, channels=channels, edges=2003, missing=True)
         yield f"table_{axes}x{rows}x{channels}", ATTENTION, changes
+
+
+def _window_rows():
+    """Between them, these reach each CUDA kernel, and each reason to leave the tensor cores."""
+    mixed, bias = (3, 0, 1, 70, 16, 1, 1, 200, 5, 64, 0, 31), ("table_bias",)
+    for name, changes in {
+        "no_windows": dict(windows=()),
+        "no_table_rows": dict(windows=(0,), table_rows=0),
+        "scale": dict(scale=-0.37),
+        "tiny_windows": dict(windows=(1, 2, 5, 3) * 700, table_rows=47, heads=2),
+        "patches": dict(windows=(128,) * 5, table_rows=33, span=50, terms=bias),
+        "large_window": dict(windows=(2, 530), heads=1, table_rows=15),
+        "many_heads": dict(heads=150, channels=4),
+        "clamped": dict(windows=mixed, table_rows=8, span=20),
+        "wide_plain": dict(windows=mixed, terms=(), heads=1, channels=200),
+        "long_bias_table": dict(windows=mixed, table_rows=40_000, heads=1, terms=bias),
+        "bias_of_two_axes": dict(windows=mixed, axes=2, table_rows=100, span=300, terms=bias),
+        "one_table_row": dict(axes=1, table_rows=1, terms=("table_k", "table_v")),
+        "bias_of_nine_axes": dict(windows=mixed, axes=9, terms=bias),
+    }.items():
+        yield name, WINDOWS, changes
+    for channels in (16, 32, 64):
+        for name, terms in {"plain": (), "bias": bias, "tables": Sizes.terms}.items():
+            changes = dict(windows=mixed, channels=channels, heads=2, table_rows=47, terms=terms)
+            yield f"mixed_{name}_{channels}", WINDOWS, changes
+    for axes, rows in ((1, 3), (2, 63), (3, 64), (3, 65), (4, 32), (9, 17), (2, 5000)):
+        changes = dict(windows=(9, 80, 2), axes=axes, table_rows=rows)
+        yield f"table_{axes}x{rows}", WINDOWS, changes
 
 
 SAMPLES = {

@@ -1,4 +1,4 @@
-"""The accuracy of neighbor_attention where sums are long, and in the half types."""
+"""The accuracy of attention where sums are long, and in the half types."""
 
 import functools
 
@@ -8,7 +8,7 @@ import torch
 from benchmarks.scans import room_graph
 from tests.samples import Sample, assert_matches
 from torch_pointattn._compare import differentiable, place
-from torch_pointattn._inputs import Sizes
+from torch_pointattn._inputs import TERMS, Sizes
 
 ATTENTION = Sample("neighbor_attention", Sizes())
 each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -19,8 +19,8 @@ def results(function, args, grad):
     return [out.detach(), *torch.autograd.grad(out, differentiable(args), grad.to(out))]
 
 
-def exact_results(args, grad):
-    return results(ATTENTION.formula, place(args, grad.device, torch.float64), grad)
+def exact_results(args, grad, sample=ATTENTION):
+    return results(sample.formula, place(args, grad.device, torch.float64), grad)
 
 
 def seeded_randn(*shape, device):
@@ -85,12 +85,12 @@ def test_equal_terms_into_one_table_row(device, either_mode):
     assert (grad[:, 1:] == 0).all()
 
 
-def assert_within_twice_the_formula(args, grad):
+def assert_within_twice_the_formula(args, grad, sample=ATTENTION):
     """Where float16 cannot hold the true value, ours must not be finite either."""
-    ours, stock = (results(f, args, grad) for f in (ATTENTION.function, ATTENTION.formula))
+    ours, stock = (results(f, args, grad) for f in (sample.function, sample.formula))
     largest = torch.finfo(grad.dtype).max
     for i, (*candidates, exact) in enumerate(
-        zip(ours, stock, exact_results(args, grad), strict=True)
+        zip(ours, stock, exact_results(args, grad, sample), strict=True)
     ):
         assert not candidates[0][exact.abs() > 1.01 * largest].isfinite().any()
         differences = [(x - exact).where(exact.abs() < 0.99 * largest, 0) for x in candidates]
@@ -120,3 +120,19 @@ def test_half_type_on_a_room(spread, factor, dtype, device, scans):
     tables = spread * seeded_randn(3, 3, 64, 3, 16, device=device)
     args = place((q, k, v, ptr, index, rel, *tables), device, dtype)
     assert_within_twice_the_formula(args, (grad / 8 * factor).to(dtype))
+
+
+@each_half_type
+@pytest.mark.parametrize("terms", [(), TERMS[3:4], TERMS[:3], TERMS], ids=len)
+@pytest.mark.parametrize("windows", [(1, 2, 3) * 80, (5, 40, 11, 1) * 9, (300, 150)], ids=max)
+@pytest.mark.parametrize(
+    ("spread", "offset", "factor"),
+    [(1, 0, 1), (0.05, 0, 1), (0.05, 3, 1), (3, 0, 1), (1, 0, 1e-6), (1, 0, 8192)],
+)
+def test_half_type_in_windows(spread, offset, factor, windows, terms, dtype, device):
+    sample = Sample("window_attention", Sizes(windows=windows, terms=terms, table_rows=47))
+    q, k, v, ptr, order, coords, *tables, _ = sample.arguments(device)
+    tables = [None if table is None else spread * table for table in tables]
+    args = place((spread * q, spread * k, v + offset, ptr, order, coords, *tables), device, dtype)
+    grad = (seeded_randn(*q.shape, device=device) * factor).to(dtype)
+    assert_within_twice_the_formula(args, grad, sample)

@@ -40,8 +40,9 @@ def first(x):
 to_float, to_double, to_int = torch.Tensor.float, torch.Tensor.double, torch.Tensor.int
 
 STEP2 = "attention_step2_with_rel_pos_value_v2"
-ATTEND = "neighbor_attention"
+ATTEND, WINDOW = "neighbor_attention", "window_attention"
 PTR = "must hold int32 or int64 boundaries that start at 0, never decrease and end at 211, got"
+WINDOW_PTR = PTR.replace("211", "23")
 OFFSET = "offset must hold the end of each cloud as int32 or int64 that never decrease, got"
 
 # The sample has N = 23, M = 29, E = 211, H = 3, D = 16, A = 3, L = 7, and grids (2, 3, 5) and
@@ -94,6 +95,15 @@ BAD_TYPES_AND_SHAPES = [
     (ATTEND, "bias", shorter, "bias must have shape (211, 3) to match index and q, got (210, 3)"),
     (ATTEND, "bias", to_int, "bias must be float16, bfloat16, float32 or float64, got int32"),
     (ATTEND, "scale", given(torch.nan), "scale must be finite, got nan"),
+    (WINDOW, "k", shorter, "k must have shape (23, 3, 16) to match q, got (22, 3, 16)"),
+    (WINDOW, "order", shorter, "order must have shape (23,) to match q, got (22,)"),
+    (WINDOW, "order", to_float, "order must be int32 or int64, got float32"),
+    (WINDOW, "ptr", given([0]), f"ptr {WINDOW_PTR} a single boundary"),
+    (WINDOW, "coords", to_float, "coords must be integers, got float32"),
+    (WINDOW, "coords", lambda _: None, "table_q needs windows with coords of shape (23, 3), got"),
+    (WINDOW, "coords", narrower, "coords must have shape (23, 3) to match q and table_q, got (23,"),
+    (WINDOW, "table_v", shorter, "table_v must have shape (3, 7, 3, 16) to match q and table_q"),
+    (WINDOW, "scale", given(torch.inf), "scale must be finite, got inf"),
     ("index_mul", "x", torch.sum, "x must have shape (N, ...), got ()"),
     ("index_mul", "y", narrower, "y must have shape (E, 3, 16) to match x, got (211, 3, 15)"),
     ("index_mul", "index", shorter, "index must have shape (211,) to match y, got (210,)"),
@@ -148,6 +158,10 @@ BAD_VALUES = [
     (ATTEND, "rel", wide((9, 0), 2**32), "rel must be in [0, 7), got 4294967296 at rel[9, 0]"),
     (ATTEND, "ptr", put(3, 0), f"ptr {PTR} ptr[3] = 0 after"),
     (ATTEND, "ptr", put(-1, 212), f"ptr {PTR} ptr[23] = 212 at the end"),
+    (WINDOW, "order", put(5, 23), "order must be in [0, 23), got 23 at order[5]"),
+    (WINDOW, "order", put(slice(4, 6), 7), "order must be a permutation, got 7 again at order["),
+    (WINDOW, "ptr", given([0, 9, 8, 23]), f"ptr {WINDOW_PTR} ptr[2] = 8 after 9"),
+    (WINDOW, "ptr", put(-1, 24), f"ptr {WINDOW_PTR} ptr[4] = 24 at the end"),
     ("index_mul", "index", put(3, -1), "index must be in [0, 23), got -1 at index[3]"),
     ("ptr_from_offset", "offset", given([4, 3]), f"{OFFSET} offset[1] = 3 after 4"),
     ("ptr_from_batch", "batch", put(-1, 23), "batch must hold each point's cloud in [0, 23) as"),
@@ -205,6 +219,8 @@ def test_device_side_assertion(number, cuda):
         ("edge_table_dot", "rel"),
         (ATTEND, "ptr"),
         (ATTEND, "table_v"),
+        (WINDOW, "order"),
+        (WINDOW, "coords"),
         ("grid_bias", "mask"),
         ("dot_prod_with_idx_v3", "index_q_offsets"),
     ],

@@ -68,6 +68,7 @@ def test_opcheck_of_private_operator(name, device):
             "fuse_all_2d",
             "group",
             "neighbor_attention",
+            "window_attention",
         ):
             sample = Sample(operator, TINY)
             args = sample.arguments(device)

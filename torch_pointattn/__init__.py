@@ -16,6 +16,7 @@ from torch_pointattn.ops._pool import group, interpolate, pool, unpool
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
 from torch_pointattn.ops._search import farthest_point_sample, knn
 from torch_pointattn.ops._softmax import edge_softmax
+from torch_pointattn.ops._window_attention import window_attention
 from torch_pointattn.ops._windows import Windows
 
 __version__ = "0.1.0"
@@ -44,4 +45,5 @@ __all__ = [
     "stratified_graph",
     "unpool",
     "voxel_windows",
+    "window_attention",
 ]

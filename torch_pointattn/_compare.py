@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_pointattn
-from torch_pointattn import Graph, reference
+from torch_pointattn import Graph, Windows, reference
 from torch_pointattn._inputs import TERMS
 
 # The largest error allowed, as a share of a tensor's largest magnitude. For the half types it is a
@@ -17,11 +17,15 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, t
 
 
 def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Let a function that takes a graph be called as its registered operator is."""
+    """Let a function that takes a structure be called as its registered operator is."""
 
     def neighbor_attention(*args: Any) -> Tensor:
         options = dict(zip((*TERMS, "scale"), args[6:], strict=False))
         return function(*args[:3], Graph(*args[3:6]), **options)
+
+    def window_attention(*args: Any) -> Tensor:
+        options = dict(zip((*TERMS[:-1], "scale"), args[6:], strict=False))
+        return function(*args[:3], Windows(*args[3:6]), **options)
 
     def pool(x: Tensor, *args: Any) -> Tensor:
         if isinstance(args[0], Tensor):
@@ -30,6 +34,7 @@ def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Ten
 
     adapters: dict[str, Any] = {
         "neighbor_attention": neighbor_attention,
+        "window_attention": window_attention,
         "pool": pool,
         "unpool": pool,
     }

@@ -30,6 +30,8 @@ class Sizes:
     rel_dtype: torch.dtype = torch.int32
     terms: tuple[str, ...] = TERMS
     scale: float | None = None
+    windows: tuple[int, ...] | None = None  # their sizes; by default a random cut of the queries
+    span: int | None = None  # of their coordinates; by default the most that needs no clamping
     reduce: str = "mean"
     batch: int = 6
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
@@ -112,13 +114,28 @@ def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
     return logits, *rel, *q_shape, *k_shape, mask
 
 
+def _tables(draw: _Draw, s: Sizes) -> list[Tensor | None]:
+    tables = *(draw.table() / 2 for _ in range(3)), draw.floats(s.axes, s.table_rows, s.heads)
+    return [table if name in s.terms else None for name, table in zip(TERMS, tables, strict=False)]
+
+
 def _neighbor_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     features = draw.points(s.queries), draw.points(s.keys), draw.points(s.keys)
-    graph = *draw.graph(), draw.rel()
-    tables = [draw.table() / 2 for _ in range(3)]
-    terms = *tables, draw.floats(s.axes, s.table_rows, s.heads), draw.weights()
-    chosen = (term if name in s.terms else None for name, term in zip(TERMS, terms, strict=True))
-    return *features, *graph, *chosen, s.scale
+    graph, tables, bias = (*draw.graph(), draw.rel()), _tables(draw, s), draw.weights()
+    return *features, *graph, *tables, bias if "bias" in s.terms else None, s.scale
+
+
+def _window_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    if s.windows is None:
+        cuts = draw.integers(s.queries, (s.queries + 4) // 8).sort().values.tolist()
+        ptr = torch.tensor([0, *cuts, s.queries])
+    else:
+        ptr = torch.tensor([0, *s.windows]).cumsum(0)
+    points = int(ptr[-1])
+    order = torch.randperm(points, generator=draw.generator)
+    coords = draw.integers(s.span or (s.table_rows + 1) // 2, points, s.axes).to(s.rel_dtype)
+    windows = ptr.to(s.index_dtype), order.to(s.index_dtype), coords
+    return *(draw.points(points) for _ in range(3)), *windows, *_tables(draw, s), s.scale
 
 
 def _interpolate(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
@@ -143,6 +160,7 @@ _RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
     ),
     "edge_softmax": lambda d, s: (3 * d.weights(), d.ptr()),
     "neighbor_attention": _neighbor_attention,
+    "window_attention": _window_attention,
     "index_mul": lambda d, s: (d.points(s.queries), d.points(s.edges), d.row()),
     "group": lambda d, s: (d.points(s.keys), d.neighbors()),
     "pool": lambda d, s: (d.points(s.keys), *d.graph(), s.reduce),

@@ -1,37 +1,8 @@
 #pragma once
 
-#include <array>
-#include <optional>
-
-#include "common/runtime.h"
-#include "common/tensor.h"
+#include "common/attention.h"
 
 namespace pointattn {
-
-constexpr int kMaxAttentionAxes = 9;
-
-// Rows with more edges are cut into pieces of about this many, which threads can share.
-constexpr int kPiece = 256;
-
-// CUDA kernels get features whose channels are padded and aligned to a multiple of this.
-constexpr int kChannelPack = 4;
-
-// The tables that hold a vector per row and head come first.
-enum Table { kTableQ, kTableK, kTableV, kTableBias };
-constexpr int kVectorTables = 3, kTables = 4;
-
-// The floating arguments, or their gradients. Tables and bias are contiguous, and each has the
-// dtype of the features or the accumulation type.
-struct Operands {
-  std::optional<Tensor> q, k, v;
-  std::array<std::optional<Tensor>, kTables> tables;
-  std::optional<Tensor> bias;
-
-  bool has_tables(int count = kTables) const {
-    return std::any_of(tables.begin(), tables.begin() + count,
-                       [](const auto& table) { return table.has_value(); });
-  }
-};
 
 // One checked call; q, k and v are present.
 struct Attention : Operands {
@@ -46,57 +17,6 @@ struct Attention : Operands {
   // Kernels number the rows of a table across its axes: a * L + rel[e, a].
   int table_rows() const { return rel ? axes * static_cast<int>(rel->view.limit) : 0; }
 };
-
-// What the forward pass leaves.
-struct Attended {
-  Tensor out;
-
-  // (N, H, 2) in the accumulation type: the largest logit, and the sum of exp(logit - largest).
-  // Apart, they lose no precision however large the logits are.
-  Tensor stats;
-
-  // What rounding `out` to a half type took from it; without channels for the other types. The
-  // gradient of a logit is a difference from grad . out, in which that error would stand out.
-  Tensor rest;
-};
-
-template <typename T>
-constexpr bool kHasRest = sizeof(T) == 2;
-
-// The elements of an optional tensor of T or of Acc<T>. Which one is a run-time property, so that
-// it does not multiply the number of compiled kernels.
-template <typename T>
-struct Scalars {
-  void* data = nullptr;
-  bool widened = false;
-
-  Scalars() = default;
-  explicit Scalars(const std::optional<Tensor>& tensor)
-      : data(tensor ? const_cast<void*>(tensor->const_data_ptr()) : nullptr),
-        widened(tensor && tensor->element_size() != sizeof(T)) {}
-
-  POINTATTN_HOST_DEVICE explicit operator bool() const { return data; }
-
-  POINTATTN_HOST_DEVICE Acc<T> operator[](int64_t i) const {
-    if (sizeof(T) == 2 && !widened) return static_cast<const T*>(data)[i];
-    return static_cast<const Acc<T>*>(data)[i];
-  }
-
-  POINTATTN_HOST_DEVICE void set(int64_t i, Acc<T> value) const {
-    if (sizeof(T) == 2 && !widened) {
-      static_cast<T*>(data)[i] = static_cast<T>(value);
-    } else {
-      static_cast<Acc<T>*>(data)[i] = value;
-    }
-  }
-};
-
-// The gradient of a logit. `mean_grad` is grad . out, the weighted mean of the row's `weight_grad`.
-template <typename A>
-POINTATTN_HOST_DEVICE A softmax_grad(A weight, A weight_grad, A mean_grad) {
-  // With all the weight on one edge, the difference is only the rounding of `out`.
-  return (weight == 1 ? 0 : weight) * (weight_grad - mean_grad);
-}
 
 template <Target>
 struct NeighborKernels {

@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     table_k: Tensor | None
     table_v: Tensor | None
     table_bias: Tensor | None
-    bias: Tensor | None
+    bias: Tensor | None = None
 
 
 def add(*terms: Tensor | None) -> Tensor | None:

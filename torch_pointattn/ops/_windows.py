@@ -1,5 +1,7 @@
 """A partition of the points into windows."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +28,36 @@ class Windows:
     ptr: Tensor
     order: Tensor
     coords: Tensor | None = None
+
+    @staticmethod
+    def grid(
+        batch_size: int, shape: Sequence[int], *, device: torch.device | str | int | None = None
+    ) -> "Windows":
+        """Make a window of each image or video in a batch, whose cells are in row-major order.
+
+        Returns:
+            Windows whose ``coords`` are the cells' indices, with an axis for each of ``shape``.
+
+        Example:
+            >>> windows = Windows.grid(2, (1, 2))
+            >>> windows.ptr.tolist(), windows.coords.tolist()
+            ([0, 2, 4], [[0, 0], [0, 1], [0, 0], [0, 1]])
+        """
+        if not isinstance(shape, Sequence) or len(shape) == 0:
+            raise RuntimeError(f"Windows.grid: shape must list one size or more, got {shape}")
+        for size in (batch_size, *shape):
+            if not isinstance(size, (int, torch.SymInt)) or (isinstance(size, int) and size < 0):
+                raise RuntimeError(f"Windows.grid: sizes must be integers from 0 up, got {size}")
+        cells = math.prod(shape)
+        if not torch.compiler.is_compiling() and batch_size * cells >= 2**31:
+            raise RuntimeError(
+                f"Windows.grid: there must be fewer than 2^31 cells, got {batch_size * cells}"
+            )
+        order = torch.arange(batch_size * cells, dtype=torch.int32, device=device)
+        coords = [order // math.prod(shape[a + 1 :]) % shape[a] for a in range(len(shape))]
+        return Windows(
+            torch.arange(batch_size + 1, device=device) * cells, order, torch.stack(coords, 1)
+        )
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Windows":
         """Return the windows with their tensors on ``device``."""

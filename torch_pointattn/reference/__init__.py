@@ -4,7 +4,7 @@ They serve the tests, the benchmarks and the self-check, and are never a fallbac
 They assume valid input.
 """
 
-from torch_pointattn.reference._attention import neighbor_attention
+from torch_pointattn.reference._attention import neighbor_attention, window_attention
 from torch_pointattn.reference._edge import (
     edge_aggregate,
     edge_dot,
@@ -65,4 +65,5 @@ __all__ = [
     "stratified_graph",
     "unpool",
     "voxel_windows",
+    "window_attention",
 ]

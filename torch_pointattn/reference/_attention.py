@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
+from torch_pointattn.ops._windows import Windows
 from torch_pointattn.reference._edge import edge_softmax, look_up, padded, sum_rows
 from torch_pointattn.reference._ptr import batch_from_ptr
 
@@ -36,3 +37,34 @@ def neighbor_attention(
         logits = logits + bias
     weight = edge_softmax(logits.masked_fill(col[:, None] < 0, -torch.inf), graph.ptr)
     return sum_rows(weight[..., None] * plus(values, table_v), row, q.shape[0])
+
+
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    windows: Windows,
+    *,
+    table_q: Tensor | None = None,
+    table_k: Tensor | None = None,
+    table_v: Tensor | None = None,
+    table_bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """(N, H, D), (N, H, D), (N, H, D) -> (N, H, D)."""
+    tables = dict(table_q=table_q, table_k=table_k, table_v=table_v, table_bias=table_bias)
+    rows = max((table.shape[1] for table in tables.values() if table is not None), default=0)
+    return neighbor_attention(q, k, v, window_pairs(windows, rows), **tables, scale=scale)
+
+
+def window_pairs(windows: Windows, table_rows: int) -> Graph:
+    """All pairs within the windows, with their rows of a table where there are coordinates."""
+    bounds, order = windows.ptr.long(), windows.order.long()
+    window = batch_from_ptr(bounds, order.shape[0])[order.argsort()]
+    ptr = torch.cat([bounds[:1], bounds.diff()[window].cumsum(0)])
+    row = torch.repeat_interleave(ptr.diff())
+    col = order[bounds[window[row]] + torch.arange(len(row), device=row.device) - ptr[row]]
+    if windows.coords is None:
+        return Graph(ptr, col)
+    apart = windows.coords[row].long() - windows.coords[col].long()
+    return Graph(ptr, col, (apart + (table_rows - 1) // 2).clamp(0, table_rows - 1))

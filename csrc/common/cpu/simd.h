@@ -132,6 +132,19 @@ POINTATTN_INLINE void add_to(A* target, Vector<A, N> value) {
   store<N>(target, load<N>(target) + value);
 }
 
+// A register of table[index[i]].
+template <typename A>
+POINTATTN_INLINE Vector<A, kLanes<A>> gather_lanes(const A* table, const int* index) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<A, float>) {
+    return _mm512_mask_i32gather_ps(__m512{}, 0xffff, load_bits<__m512i>(index), table, 4);
+  }
+#endif
+  return [&]<size_t... I>(std::index_sequence<I...>) POINTATTN_INLINE_LAMBDA {
+    return Vector<A, kLanes<A>>{table[index[I]]...};
+  }(std::make_index_sequence<kLanes<A>>{});
+}
+
 // Combines the lanes pairwise with f, which takes vectors of any length.
 template <typename A, int N, typename F>
 POINTATTN_INLINE A fold_lanes(Vector<A, N> value, F f) {

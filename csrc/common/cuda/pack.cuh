@@ -119,6 +119,8 @@ __device__ __forceinline__ void atomic_add(A* target, const Pack<A, V>& pack) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (std::is_same_v<A, float> && V == 4) {
     atomicAdd(reinterpret_cast<float4*>(target), make_float4(pack[0], pack[1], pack[2], pack[3]));
+  } else if constexpr (std::is_same_v<A, float> && V == 2) {
+    atomicAdd(reinterpret_cast<float2*>(target), make_float2(pack[0], pack[1]));
   } else
 #endif
   {

@@ -5,13 +5,6 @@
 namespace pointattn {
 namespace {
 
-// Stores N elements of `out`, and if it is of a half type, of `rest`.
-template <int N, typename Out>
-POINTATTN_INLINE void store_out(Out* out, Out* rest, int64_t i, Vector<Acc<Out>, N> value) {
-  store<N>(out + i, value);
-  if constexpr (kHasRest<Out>) store<N>(rest + i, value - load<N>(out + i));
-}
-
 // Writes a segment's weighted mean of values, and its two statistics per head, to a row.
 template <typename T, typename Channels, typename Axes, typename Out>
 POINTATTN_INLINE void attend(const Problem<T, Channels, Axes>& p, Logits<T, Channels, Axes>& logits,

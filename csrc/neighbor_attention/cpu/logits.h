@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "common/cpu/simd.h"
+#include "common/cpu/softmax.h"
 #include "neighbor_attention/cpu/segments.h"
 
 namespace pointattn {
@@ -162,27 +162,10 @@ class Logits {
 
   POINTATTN_INLINE A* of(int64_t head) { return values_.data() + head * kStride; }
 
-  // The largest of a head's logits, and finite, so that logits of -inf weigh nothing.
-  POINTATTN_INLINE A highest(int64_t head, int count) {
-    auto lanes = Vector<A, N>{} + std::numeric_limits<A>::lowest();
-    for (int i = 0; i < count; i += N) {
-      const auto logits = load<N>(of(head) + i);
-      lanes = logits > lanes ? logits : lanes;
-    }
-    A result = lanes[0];
-    for (int i = 1; i < N; ++i) result = std::max(result, lanes[i]);
-    return result;
-  }
+  POINTATTN_INLINE A highest(int64_t head, int count) { return highest_logit(of(head), count); }
 
-  // Replaces a head's logits by factor * exp(logit - shift), and returns their sum.
   POINTATTN_INLINE A exponentiate(int64_t head, int count, A shift, A factor) {
-    Vector<A, N> sum = {};
-    for (int i = 0; i < count; i += N) {
-      const auto powers = exp_nonpositive<A, N>(load<N>(of(head) + i) - shift) * factor;
-      store<N>(of(head) + i, powers);
-      sum += powers;
-    }
-    return sum_lanes<A, N>(sum);
+    return pointattn::exponentiate(of(head), count, shift, factor);
   }
 
   Buffer<A> query;  // with the scale
@@ -193,11 +176,6 @@ class Logits {
   const Inputs& problem_;
   Buffer<A> values_;
 };
-
-template <typename A>
-A normaliser(A sum) {
-  return sum == 0 ? 0 : 1 / sum;
-}
 
 }  // namespace POINTATTN_TARGET
 }  // namespace pointattn

@@ -1,7 +1,7 @@
 #include <cub/block/block_radix_sort.cuh>
 
+#include "common/cuda/softmax.cuh"
 #include "neighbor_attention/cuda/segments.cuh"
-#include "neighbor_attention/cuda/softmax.cuh"
 
 namespace pointattn {
 namespace {

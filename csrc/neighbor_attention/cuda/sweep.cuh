@@ -9,8 +9,8 @@
 // Thread: one pack of channels.
 #pragma once
 
+#include "common/cuda/softmax.cuh"
 #include "neighbor_attention/cuda/segments.cuh"
-#include "neighbor_attention/cuda/softmax.cuh"
 
 namespace pointattn {
 

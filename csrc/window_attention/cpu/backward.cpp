@@ -1,0 +1,200 @@
+// window_attention backward. A thread takes whole windows and heads, and so owns their gradients.
+// It sums table gradients privately; the threads' sums are added in order.
+#include "window_attention/cpu/window.h"
+
+namespace pointattn {
+namespace {
+
+// Sums whose recent terms are added to `total` now and then, which keeps them accurate.
+template <typename A>
+struct Sums {
+  Buffer<A> recent;
+  std::vector<double> total;
+
+  void reset(int64_t size) {
+    recent.assign(size, 0);
+    total.clear();
+  }
+
+  void carry() {
+    total.resize(recent.size());
+    for (size_t i = 0; i < recent.size(); ++i) total[i] += std::exchange(recent[i], 0);
+  }
+
+  // Leaves the whole sums in `recent`.
+  void finish() {
+    for (size_t i = 0; i < total.size(); ++i) recent[i] = static_cast<A>(total[i] + recent[i]);
+  }
+};
+
+template <typename T, typename Channels>
+class Backward {
+  using A = Acc<T>;
+
+ public:
+  Backward(const WindowProblem<T, Channels>& problem, const Attended& result, const Tensor& grad,
+           const Operands& grads)
+      : problem_(problem),
+        window_(problem),
+        heads_(problem.x.heads()),
+        out_(rows_of<T>(result.out)),
+        rest_(rows_of<T>(result.rest)),
+        grad_(rows_of<T>(grad)),
+        stats_(input_data<A>(result.stats)),
+        grad_q_(output_data<T>(*grads.q)),
+        grad_k_(output_data<T>(*grads.k)),
+        grad_v_(output_data<T>(*grads.v)),
+        incoming_(problem.channels) {
+    for (int t = 0; t < kTables; ++t) {
+      if (grads.tables[t]) tables[t].reset(problem.tables[t].size());
+      pairs_per_carry_ = std::max<int64_t>(pairs_per_carry_, tables[t].recent.size() / 8);
+    }
+  }
+
+  void take_window(int64_t begin, int64_t size, int64_t head) {
+    const Channels channels = window_.channels;
+    window_.enter(begin, size, head, /*with_value_columns=*/true);
+    logit_grads_.resize(std::max<size_t>(logit_grads_.size(), window_.stride));
+    for (Sums<A>* const sums : {&keys_, &values_}) sums->reset(size * channels);
+    for (int64_t i = 0; i < size; ++i) {
+      find_logit_grads(i);
+      pull_back(i);
+      if ((i + 1) % kPiece == 0) {
+        for (Sums<A>* const sums : {&keys_, &values_}) sums->carry();
+      }
+      if ((pairs_ += size) >= pairs_per_carry_) {
+        for (Sums<A>& sums : tables) sums.carry();
+        pairs_ = 0;
+      }
+    }
+    for (Sums<A>* const sums : {&keys_, &values_}) sums->finish();
+    for (int64_t j = 0; j < size; ++j) {
+      const int64_t first = (window_.points[j] * heads_ + head) * channels;
+      window_.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+        store<N>(grad_k_ + first + d, load<N>(&keys_.recent[j * channels + d]));
+        store<N>(grad_v_ + first + d, load<N>(&values_.recent[j * channels + d]));
+      });
+    }
+  }
+
+  std::array<Sums<A>, kTables> tables;  // laid out as the problem's; empty if not wanted
+
+ private:
+  // Also leaves the weights in the window's logits.
+  POINTATTN_INLINE void find_logit_grads(int64_t i) {
+    const Window<T, Channels>& w = window_;
+    const int64_t point = w.points[i], first = w.head * w.channels;
+    const A* const stats = stats_ + 2 * (point * heads_ + w.head);
+    A *const weights = window_.logits.data(), *const g = incoming_.data();
+    A* const grads = logit_grads_.data();
+    window_.find_logits(i);
+    exponentiate(weights, w.size, stats[0], normaliser(stats[1]));
+    const A mean_grad =
+        sum_vectors<T>(0, w.channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+          auto out = load<N>(out_[point] + first + d);
+          if constexpr (kHasRest<T>) out += load<N>(rest_[point] + first + d);
+          store<N>(g + d, load<N>(grad_[point] + first + d));
+          return load<N>(g + d) * out;
+        });
+    w.multiply(g, w.values, grads);
+    for (int64_t j = 0; j < w.size && w.tables[kTableV]; ++j) {
+      grads[j] += sum_vectors<T>(0, w.channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+        return load<N>(g + d) * w.template look_up<N>(kTableV, j, d);
+      });
+    }
+    for (int64_t j = 0; j < w.size; j += kLanes<T>) {
+      constexpr int N = kLanes<T>;
+      store<N>(grads + j, softmax_grad(load<N>(weights + j), load<N>(grads + j), mean_grad));
+    }
+  }
+
+  POINTATTN_INLINE A* sums_of(Table table) {
+    Buffer<A>& sums = tables[table].recent;
+    return sums.empty() ? nullptr : sums.data() + problem_.first_of(table, window_.head);
+  }
+
+  POINTATTN_INLINE void pull_back(int64_t i) {
+    const Window<T, Channels>& w = window_;
+    const Channels channels = w.channels;
+    const int64_t size = w.size, stride = w.stride, axes = w.axes;
+    const int* const slots = w.slots.data();
+    const A *const weights = w.logits.data(), *const grads = logit_grads_.data();
+    const A* const keys = w.keys.rows.data();
+    A *const grad_keys = keys_.recent.data(), *const grad_values = values_.recent.data();
+    T* const grad_q = grad_q_ + (w.points[i] * heads_ + w.head) * channels;
+    const A scale = static_cast<A>(problem_.x.scale);
+    w.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+      store<N>(grad_q + d, w.template weigh<N>(grads, w.keys, kTableQ, d) * scale);
+      const auto q = load<N>(&w.query[d]), g = load<N>(&incoming_[d]);
+      for (int64_t j = 0; j < size; ++j) {
+        add_to<N>(grad_keys + j * channels + d, grads[j] * q);
+        add_to<N>(grad_values + j * channels + d, weights[j] * g);
+      }
+      for (int64_t j = 0; j < size && w.tables[kTableK]; ++j) {
+        add_to<N>(grad_keys + j * channels + d, grads[j] * w.template look_up<N>(kTableK, j, d));
+      }
+      const auto scatter = [&](Table table, auto term) POINTATTN_INLINE_LAMBDA {
+        A* const sums = sums_of(table);
+        for (int64_t j = 0; j < size && sums; ++j) {
+          const auto value = term(j);
+          for (int a = 0; a < axes; ++a)
+            add_to<N>(sums + slots[a * stride + j] * channels + d, value);
+        }
+      };
+      scatter(kTableQ, [&](int64_t j) POINTATTN_INLINE_LAMBDA { return grads[j] * q; });
+      scatter(kTableV, [&](int64_t j) POINTATTN_INLINE_LAMBDA { return weights[j] * g; });
+      scatter(kTableK, [&](int64_t j) POINTATTN_INLINE_LAMBDA {
+        return grads[j] * load<N>(keys + j * channels + d);
+      });
+    });
+    if (A* const sums = sums_of(kTableBias)) {
+      for (int64_t j = 0; j < size; ++j) {
+        const A value = grads[j];
+        for (int a = 0; a < axes; ++a) sums[slots[a * stride + j]] += value;
+      }
+    }
+  }
+
+  const WindowProblem<T, Channels>& problem_;
+  Window<T, Channels> window_;
+  int64_t heads_;
+  Rows<T> out_, rest_, grad_;
+  const A* stats_;
+  T *grad_q_, *grad_k_, *grad_v_;
+  Buffer<A> incoming_, logit_grads_;
+  Sums<A> keys_, values_;
+  int64_t pairs_ = 0, pairs_per_carry_ = 2048;
+};
+
+template <typename T, typename Channels>
+void pull_back_all(const WindowProblem<T, Channels>& problem, const Attended& result,
+                   const Tensor& grad, const Operands& grads) {
+  const Shares shares(problem.x);
+  std::vector<Backward<T, Channels>> parts(shares.parts, {problem, result, grad, grads});
+  parallel_parts(shares.parts, shares.parts, [&](int64_t part, int64_t, int64_t) {
+    shares.for_each(part, /*whole=*/true, [&](int64_t begin, int64_t size, int64_t head, auto...) {
+      parts[part].take_window(begin, size, head);
+    });
+    for (auto& sums : parts[part].tables) sums.carry();
+  });
+  for (int t = 0; t < kTables; ++t) {
+    if (!grads.tables[t]) continue;
+    const Scalars<T> out(grads.tables[t]);
+    problem.for_elements(t, [&](int64_t theirs, int64_t ours) {
+      double sum = 0;
+      for (const auto& part : parts) sum += part.tables[t].total[ours];
+      out.set(theirs, static_cast<Acc<T>>(sum));
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void WindowKernels<kTarget>::backward(const WindowAttention& attention, const Attended& result,
+                                      const Tensor& grad, const Operands& grads) {
+  dispatch_windows(attention,
+                   [&](const auto& problem) { pull_back_all(problem, result, grad, grads); });
+}
+
+}  // namespace pointattn

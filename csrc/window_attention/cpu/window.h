@@ -1,0 +1,284 @@
+// One head of one window on the CPU, gathered once for all of its queries. Products with keys and
+// values run along the keys; the vector tables are read pair by pair, along the channels.
+#pragma once
+
+#include "common/cpu/parallel.h"
+#include "common/cpu/softmax.h"
+#include "window_attention/kernels.h"
+
+namespace pointattn {
+inline namespace POINTATTN_TARGET {
+
+// The sizes and tables of a call. Channels is a constant for the usual size.
+template <typename T, typename Channels>
+struct WindowProblem {
+  using A = Acc<T>;
+
+  const WindowAttention& x;
+  Channels channels;
+  std::array<Buffer<A>, kTables> tables;  // by head, slot and channel; empty if absent
+
+  WindowProblem(const WindowAttention& x, Channels channels) : x(x), channels(channels) {
+    for (int t = 0; t < kTables; ++t) {
+      if (!x.tables[t]) continue;
+      const Scalars<T> given(x.tables[t]);
+      tables[t].resize(x.tables[t]->numel());
+      for_elements(t, [&](int64_t theirs, int64_t ours) { tables[t][ours] = given[theirs]; });
+    }
+  }
+
+  // A slot numbers a row across the axes.
+  int64_t slots() const { return int64_t{x.axes} * x.rows; }
+  int64_t first_of(int table, int64_t head) const { return head * slots() * x.width(table); }
+
+  // Calls f with each element's place in the caller's table, and in ours.
+  template <typename F>
+  void for_elements(int table, F f) const {
+    const int64_t heads = x.heads(), width = x.width(table);
+    for (int64_t slot = 0, theirs = 0; slot < slots(); ++slot) {
+      for (int64_t h = 0; h < heads; ++h) {
+        for (int64_t d = 0; d < width; ++d) f(theirs++, (h * slots() + slot) * width + d);
+      }
+    }
+  }
+};
+
+// Calls f(problem).
+template <typename F>
+void dispatch_windows(const WindowAttention& x, F f) {
+  dispatch_floating(*x.q, [&]<typename T>() {
+    if constexpr (!std::is_same_v<T, double>) {
+      if (x.channels() == 16) return f(WindowProblem<T, Constant<16>>(x, {}));
+    }
+    f(WindowProblem<T, int64_t>(x, x.channels()));
+  });
+}
+
+// Cuts the sequence of all windows, heads and queries into parts of equal work.
+class Shares {
+ public:
+  explicit Shares(const WindowAttention& x) : ptr_(x.ptr.view), heads_(x.heads()) {
+    for (int64_t w = 0; w + 1 < ptr_.size; ++w) total_ += heads_ * work(ptr_[w + 1] - ptr_[w]);
+    parts = count_parts(static_cast<int64_t>(std::min(total_ * x.channels(), 1e18)));
+  }
+
+  // Calls f(begin, size, head, first, last) for the queries [first, last) of each window and head
+  // in a part. With `whole`, a window and head goes to the part in which it begins.
+  template <typename F>
+  void for_each(int64_t part, bool whole, F f) const {
+    const double low = total_ * part / parts;
+    const double high = part + 1 < parts ? total_ * (part + 1) / parts : INFINITY;
+    double before = 0;
+    for (int64_t w = 0; w + 1 < ptr_.size && before < high; ++w) {
+      const int64_t begin = ptr_[w], size = ptr_[w + 1] - begin;
+      const auto queries_before = [&](double cut) -> int64_t {
+        if (cut <= before) return 0;
+        return whole || cut >= before + work(size) ? size : (cut - before) / work(size) * size;
+      };
+      for (int64_t h = 0; h < heads_; ++h, before += work(size)) {
+        const int64_t first = queries_before(low), last = queries_before(high);
+        if (first < last) f(begin, size, h, first, last);
+      }
+    }
+  }
+
+  int64_t parts;
+
+ private:
+  static double work(int64_t size) { return size * (size + 8.0); }
+
+  IndexView ptr_;
+  int64_t heads_;
+  double total_ = 0;
+};
+
+// One thread's copy of a window and head, and the logits of one of its queries.
+template <typename T, typename Channels>
+class Window {
+  using A = Acc<T>;
+  static constexpr int N = kLanes<T>;
+
+ public:
+  // A head's features of the members, both by member and by channel.
+  struct Gathered {
+    Buffer<A> rows, columns;
+  };
+
+  explicit Window(const WindowProblem<T, Channels>& problem)
+      : channels(problem.channels),
+        axes(problem.x.axes),
+        query(channels),
+        problem_(problem),
+        q_(rows_of<T>(*problem.x.q)),
+        k_(rows_of<T>(*problem.x.k)),
+        v_(rows_of<T>(*problem.x.v)) {}
+
+  void enter(int64_t begin, int64_t new_size, int64_t new_head, bool with_value_columns) {
+    if (begin != begin_) list_members(begin, new_size);
+    head = new_head;
+    for (int t = 0; t < kTables; ++t) {
+      const Buffer<A>& table = problem_.tables[t];
+      tables[t] = table.empty() ? nullptr : table.data() + problem_.first_of(t, head);
+    }
+    gather(k_, keys, true);
+    gather(v_, values, with_value_columns);
+  }
+
+  // Both passes call this one copy, and so find the very same logits.
+  __attribute__((noinline, noclone)) void find_logits(int64_t i) {
+    const A scale = static_cast<A>(problem_.x.scale);
+    const T* const given = q_[points[i]] + head * channels;
+    A *const q = query.data(), *const out = logits.data();
+    each([&]<int M>(int64_t d)
+             POINTATTN_INLINE_LAMBDA { store<M>(q + d, load<M>(given + d) * scale); });
+    find_slots(i);
+    multiply(q, keys, out);
+    if (tables[kTableQ] || tables[kTableK]) {
+      for (int64_t j = 0; j < size; ++j) {
+        out[j] += sum_vectors<T>(0, channels, [&]<int M>(int64_t d) POINTATTN_INLINE_LAMBDA {
+          return load<M>(q + d) * look_up<M>(kTableQ, j, d) +
+                 load<M>(&keys.rows[j * channels + d]) * look_up<M>(kTableK, j, d);
+        });
+      }
+    }
+    for (int a = 0; a < axes && tables[kTableBias]; ++a) {
+      for (int64_t j = 0; j < size; j += N) {
+        add_to<N>(out + j, gather_lanes(tables[kTableBias], &slots[a * stride + j]));
+      }
+    }
+    for (int64_t j = size; j % N; ++j) out[j] = -std::numeric_limits<A>::infinity();
+  }
+
+  // Calls f<M>(channel) over a head.
+  template <typename F>
+  POINTATTN_INLINE void each(F f) const {
+    if constexpr (std::is_integral_v<Channels>) {
+      for_vectors<T>(0, channels, f);
+    } else {
+      for (int64_t d = 0; d < channels; d += N) f.template operator()<N>(d);
+    }
+  }
+
+  // M channels of T(e) for the current query and member j; zeros for an absent table.
+  template <int M>
+  POINTATTN_INLINE Vector<A, M> look_up(Table table, int64_t j, int64_t d) const {
+    Vector<A, M> sum = {};
+    if (!tables[table]) return sum;
+    for (int a = 0; a < axes; ++a)
+      sum += load<M>(tables[table] + slots[a * stride + j] * channels + d);
+    return sum;
+  }
+
+  // out[j] = x . y[j]
+  POINTATTN_INLINE void multiply(const A* x, const Gathered& y, A* out) const {
+    for (int64_t j = 0; j < size; j += N) {
+      Vector<A, N> sum = {};
+      for (int64_t d = 0; d < channels; ++d) sum += x[d] * load<N>(&y.columns[d * stride + j]);
+      store<N>(out + j, sum);
+    }
+  }
+
+  // M channels of the sum of weights[j] * (y[j] + T(e)).
+  template <int M>
+  POINTATTN_INLINE Vector<A, M> weigh(const A* weights, const Gathered& y, Table table,
+                                      int64_t d) const {
+    const auto term = [&](int64_t j) POINTATTN_INLINE_LAMBDA {
+      const auto row = load<M>(&y.rows[j * channels + d]);
+      return weights[j] * (tables[table] ? row + look_up<M>(table, j, d) : row);
+    };
+    Vector<A, M> total = {};
+    for (int64_t first = 0; first < size; first += kPiece) {
+      const int64_t last = std::min(first + kPiece, size);
+      Vector<A, M> piece = {};
+      int64_t j = first;
+      for (; j + 4 <= last; j += 4) piece += (term(j) + term(j + 1)) + (term(j + 2) + term(j + 3));
+      for (; j < last; ++j) piece += term(j);
+      total += piece;
+    }
+    return total;
+  }
+
+  const Channels channels;
+  const int axes;
+  int64_t size = 0, stride = 0, head = 0;
+  std::array<const A*, kTables> tables;  // this head's, or null
+  std::vector<int64_t> points;
+  Gathered keys, values;
+  Buffer<A> query, logits;  // the query includes the scale
+  Buffer<int> slots;        // by axis and member
+
+ private:
+  template <typename V>
+  static void grow(V& buffer, size_t size) {
+    if (buffer.size() < size) buffer.resize(size);
+  }
+
+  void list_members(int64_t begin, int64_t new_size) {
+    const WindowAttention& x = problem_.x;
+    begin_ = begin;
+    size = new_size;
+    stride = (ceil_div(size, N) | 1) * N;  // keeps the columns in different sets of the cache
+    grow(points, size);
+    grow(logits, stride);
+    grow(slots, axes * stride);
+    grow(coords_, axes * stride);
+    grow(offsets_, axes * stride);
+    are_near_ = true;
+    for (int64_t j = 0; j < size; ++j) {
+      points[j] = x.order.view[begin + j];
+      for (int a = 0; a < axes; ++a) {
+        const int64_t value = coords_[a * stride + j] = x.coords->view[points[j] * axes + a];
+        const int offset = row_of_pair(value, coords_[a * stride], 2 * kFar + 1) - kFar;
+        offsets_[a * stride + j] = offset;
+        are_near_ &= std::abs(offset) < kFar;
+      }
+    }
+  }
+
+  void gather(Rows<T> x, Gathered& y, bool with_columns) const {
+    grow(y.rows, size * channels);
+    for (int64_t j = 0; j < size; ++j) {
+      each([&]<int M>(int64_t d) POINTATTN_INLINE_LAMBDA {
+        store<M>(&y.rows[j * channels + d], load<M>(x[points[j]] + head * channels + d));
+      });
+    }
+    if (!with_columns) return;
+    grow(y.columns, stride * channels);
+    for (int64_t j = 0; j < size; ++j) {
+      for (int64_t d = 0; d < channels; ++d) y.columns[d * stride + j] = y.rows[j * channels + d];
+    }
+  }
+
+  POINTATTN_INLINE void find_slots(int64_t i) {
+    using Lanes = Vector<int, N>;
+    const int rows = problem_.x.rows;
+    for (int a = 0; a < axes; ++a) {
+      int* const out = &slots[a * stride];
+      if (!are_near_) {
+        const int64_t* const coords = &coords_[a * stride];
+        for (int64_t j = 0; j < size; ++j)
+          out[j] = a * rows + row_of_pair(coords[i], coords[j], rows);
+        continue;
+      }
+      const int origin = offsets_[a * stride + i] + (rows - 1) / 2;
+      for (int64_t j = 0; j < size; j += N) {
+        const Lanes row = origin - load_bits<Lanes>(&offsets_[a * stride + j]);
+        const Lanes slot = a * rows + (row < 0 ? 0 : row < rows ? row : rows - 1);
+        std::memcpy(out + j, &slot, sizeof(slot));
+      }
+    }
+  }
+
+  // Coordinates that are nearer than this to the first member's are subtracted in 32 bits.
+  static constexpr int kFar = 1 << 28;
+
+  const WindowProblem<T, Channels>& problem_;
+  Rows<T> q_, k_, v_;
+  int64_t begin_ = -1;
+  std::vector<int64_t> coords_;  // by axis and member
+  Buffer<int> offsets_;          // the same, from the first member
+  bool are_near_ = true;
+};
+
+}  // namespace POINTATTN_TARGET
+}  // namespace pointattn

@@ -1,0 +1,142 @@
+// Blocks of 16 x 16 in the registers of a warp, as the tensor cores of sm_80 hold them.
+// A lane has the rows `quad` and `quad` + 8, and in each the columns `pair`, + 1, + 8 and + 9.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common/cuda/pack.cuh"
+
+namespace pointattn {
+
+constexpr int kBlock = 16;
+
+// Of a half type. Word w holds two neighbours in row half w % 2 and column half w / 2.
+using Block = Pack<uint32_t, 4>;
+
+// Of float, with word w as the elements 2 w and 2 w + 1.
+struct Sums {
+  float values[8] = {};
+
+  __device__ __forceinline__ float& operator[](int e) { return values[e]; }
+  __device__ __forceinline__ float operator[](int e) const { return values[e]; }
+
+  // Multiplies each of the lane's rows by its own factor.
+  __device__ __forceinline__ void scale(float upper, float lower) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) values[e] *= e / 2 % 2 ? lower : upper;
+  }
+};
+
+__device__ __forceinline__ int quad() {
+  return threadIdx.x % kWarp / 4;
+}
+
+__device__ __forceinline__ int pair() {
+  return threadIdx.x % 4 * 2;
+}
+
+// Of element e of Sums: which of the lane's two rows, the row, and the column.
+__device__ __forceinline__ constexpr int half_of(int e) {
+  return e / 2 % 2;
+}
+
+__device__ __forceinline__ int row_of(int e) {
+  return quad() + 8 * half_of(e);
+}
+
+__device__ __forceinline__ int column_of(int e) {
+  return pair() + e % 2 + e / 4 * 8;
+}
+
+template <typename T>
+__device__ __forceinline__ uint32_t rounded(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return same_bits<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ Block rounded(const Sums& x) {
+  return {rounded<T>(x[0], x[1]), rounded<T>(x[2], x[3]), rounded<T>(x[4], x[5]),
+          rounded<T>(x[6], x[7])};
+}
+
+template <typename T>
+__device__ __forceinline__ Block ones() {
+  const uint32_t word = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;
+  return {word, word, word, word};
+}
+
+// The first 8 columns of c += a b^T, or with `second` the last 8.
+template <typename T>
+__device__ __forceinline__ void multiply_half(Sums& c, const Block& a, const Block& b, int second) {
+  float* const d = c.values + 4 * second;
+#define POINTATTN_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[second]), "r"(b[second + 2]))
+  if constexpr (std::is_same_v<T, Half>) {
+    POINTATTN_MMA("f16");
+  } else {
+    POINTATTN_MMA("bf16");
+  }
+#undef POINTATTN_MMA
+}
+
+// c += a b^T
+template <typename T>
+__device__ __forceinline__ void multiply(Sums& c, const Block& a, const Block& b) {
+  multiply_half<T>(c, a, b, 0);
+  multiply_half<T>(c, a, b, 1);
+}
+
+__device__ __forceinline__ Block transposed(const Block& x) {
+  Block result;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+        : "=r"(result[w])
+        : "r"(x[w % 2 * 2 + w / 2]));
+  }
+  return result;
+}
+
+// Rows in shared memory. Their padding keeps those of a block in different banks.
+template <typename T, int kRows, int kColumns>
+struct alignas(16) Matrix {
+  T rows[kRows][kColumns + 8];
+
+  __device__ __forceinline__ T* operator[](int row) { return rows[row]; }
+
+  __device__ __forceinline__ Block block(int row, int column) const {
+    const int lane = threadIdx.x % kWarp;
+    Block x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(address(row + lane % 16, column + lane / 16 * 8))
+                 : "memory");
+    return x;
+  }
+
+  __device__ __forceinline__ Block transposed_block(int row, int column) const {
+    const int lane = threadIdx.x % kWarp;
+    Block x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(address(row + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8))
+                 : "memory");
+    return x;
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t address(int row, int column) const {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(rows)) +
+           (row * (kColumns + 8) + column) * sizeof(T);
+  }
+};
+
+}  // namespace pointattn

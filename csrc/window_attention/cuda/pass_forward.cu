@@ -1,0 +1,7 @@
+#include "window_attention/cuda/pass.cuh"
+
+namespace pointattn {
+
+POINTATTN_INSTANTIATE(Pass::forward)
+
+}  // namespace pointattn
