@@ -28,6 +28,7 @@ _group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
+_window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
 attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
 attention_relation_step(Tensor query, Tensor key, Tensor weight, Tensor index_target, Tensor index_refer) -> Tensor
@@ -58,6 +59,7 @@ relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymIn
 stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float shift=0., float? step=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
 unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
 voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
+window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
 """,
     )
 
@@ -86,6 +88,7 @@ edge_table_dot -> float32[?, 3]
 edge_table_aggregate -> float32[?, 3, 16]
 edge_softmax -> float32[?, 3]
 neighbor_attention -> float32[?, 3, 16]
+window_attention -> float32[?, 3, 16]
 index_mul -> float32[?, 3, 16]
 group -> float32[?, ?, 3, 16]
 pool -> float32[?, 3, 16]
