@@ -27,6 +27,61 @@ struct Sums {
   }
 };
 
+// For each key j, the sum over the queries of factors[j] * vector. It takes several queries at a
+// time, since storing the sums costs more than the products do.
+template <typename A, typename Channels>
+class KeySums {
+ public:
+  void reset(int64_t size, Channels channels) {
+    size_ = size;
+    channels_ = channels;
+    sums_.reset(size * channels);
+    factors_.resize(std::max<size_t>(factors_.size(), kHeld * (size + kLanes<A>)));
+    vectors_.resize(kHeld * channels);
+  }
+
+  A* operator[](int64_t key) { return sums_.recent.data() + key * channels_; }
+
+  // Queries come in order, and their factors fill whole vectors.
+  POINTATTN_INLINE void add(int64_t query, const A* factors, const A* vector) {
+    constexpr int N = kLanes<A>;
+    if (query >= size_ - size_ % kHeld) return add_products<1>(factors, vector);
+    const int held = query % kHeld;
+    for (int64_t j = 0, end = size_; j < end; j += N) {
+      store<N>(&factors_[held * end + j], load<N>(factors + j));
+    }
+    std::copy_n(vector, int64_t{channels_}, vectors_.data() + held * channels_);
+    if (held == kHeld - 1) add_products<kHeld>(factors_.data(), vectors_.data());
+    if ((query + 1) % kPiece == 0) sums_.carry();
+  }
+
+  void finish() { sums_.finish(); }
+
+ private:
+  static constexpr int kHeld = 4;
+
+  template <int kCount>
+  POINTATTN_INLINE void add_products(const A* factors, const A* vectors) {
+    const Channels channels = channels_;
+    const int64_t size = size_;
+    A* const sums = sums_.recent.data();
+    for_channels<A>(channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+      Vector<A, N> parts[kCount];
+      for (int u = 0; u < kCount; ++u) parts[u] = load<N>(vectors + u * channels + d);
+      for (int64_t j = 0; j < size; ++j) {
+        auto sum = load<N>(sums + j * channels + d);
+        for (int u = 0; u < kCount; ++u) sum += factors[u * size + j] * parts[u];
+        store<N>(sums + j * channels + d, sum);
+      }
+    });
+  }
+
+  int64_t size_;
+  Channels channels_;
+  Sums<A> sums_;
+  Buffer<A> factors_, vectors_;
+};
+
 template <typename T, typename Channels>
 class Backward {
   using A = Acc<T>;
@@ -44,35 +99,38 @@ class Backward {
         grad_q_(output_data<T>(*grads.q)),
         grad_k_(output_data<T>(*grads.k)),
         grad_v_(output_data<T>(*grads.v)),
-        incoming_(problem.channels) {
+        incoming_(problem.channels),
+        bias_grads_(problem.x.axes) {
     for (int t = 0; t < kTables; ++t) {
       if (grads.tables[t]) tables[t].reset(problem.tables[t].size());
       pairs_per_carry_ = std::max<int64_t>(pairs_per_carry_, tables[t].recent.size() / 8);
     }
+    tables[kTableBias].carry();  // Its lines go straight to the totals.
   }
 
   void take_window(int64_t begin, int64_t size, int64_t head) {
     const Channels channels = window_.channels;
     window_.enter(begin, size, head, /*with_value_columns=*/true);
     logit_grads_.resize(std::max<size_t>(logit_grads_.size(), window_.stride));
-    for (Sums<A>* const sums : {&keys_, &values_}) sums->reset(size * channels);
+    for (auto* const sums : {&keys_, &values_}) sums->reset(size, channels);
     for (int64_t i = 0; i < size; ++i) {
       find_logit_grads(i);
       pull_back(i);
-      if ((i + 1) % kPiece == 0) {
-        for (Sums<A>* const sums : {&keys_, &values_}) sums->carry();
-      }
+      keys_.add(i, logit_grads_.data(), window_.query.data());
+      values_.add(i, window_.logits.data(), incoming_.data());
+      if ((i + 1) % kPiece == 0) bias_grads_.clear(to_bias_sums());
       if ((pairs_ += size) >= pairs_per_carry_) {
         for (Sums<A>& sums : tables) sums.carry();
         pairs_ = 0;
       }
     }
-    for (Sums<A>* const sums : {&keys_, &values_}) sums->finish();
+    bias_grads_.clear(to_bias_sums());
+    for (auto* const sums : {&keys_, &values_}) sums->finish();
     for (int64_t j = 0; j < size; ++j) {
       const int64_t first = (window_.points[j] * heads_ + head) * channels;
       window_.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
-        store<N>(grad_k_ + first + d, load<N>(&keys_.recent[j * channels + d]));
-        store<N>(grad_v_ + first + d, load<N>(&values_.recent[j * channels + d]));
+        store<N>(grad_k_ + first + d, load<N>(keys_[j] + d));
+        store<N>(grad_v_ + first + d, load<N>(values_[j] + d));
       });
     }
   }
@@ -113,6 +171,14 @@ class Backward {
     return sums.empty() ? nullptr : sums.data() + problem_.first_of(table, window_.head);
   }
 
+  auto to_bias_sums() {
+    return [this](int axis, int64_t member, const A* line) {
+      double* const sums = &tables[kTableBias].total[problem_.first_of(kTableBias, window_.head)];
+      const int* const slots = window_.find_slots(axis, member);
+      for (int64_t j = 0; j < window_.size; ++j) sums[slots[j]] += line[j];
+    };
+  }
+
   POINTATTN_INLINE void pull_back(int64_t i) {
     const Window<T, Channels>& w = window_;
     const Channels channels = w.channels;
@@ -120,16 +186,12 @@ class Backward {
     const int* const slots = w.slots.data();
     const A *const weights = w.logits.data(), *const grads = logit_grads_.data();
     const A* const keys = w.keys.rows.data();
-    A *const grad_keys = keys_.recent.data(), *const grad_values = values_.recent.data();
+    A* const grad_keys = keys_[0];
     T* const grad_q = grad_q_ + (w.points[i] * heads_ + w.head) * channels;
     const A scale = static_cast<A>(problem_.x.scale);
     w.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
       store<N>(grad_q + d, w.template weigh<N>(grads, w.keys, kTableQ, d) * scale);
       const auto q = load<N>(&w.query[d]), g = load<N>(&incoming_[d]);
-      for (int64_t j = 0; j < size; ++j) {
-        add_to<N>(grad_keys + j * channels + d, grads[j] * q);
-        add_to<N>(grad_values + j * channels + d, weights[j] * g);
-      }
       for (int64_t j = 0; j < size && w.tables[kTableK]; ++j) {
         add_to<N>(grad_keys + j * channels + d, grads[j] * w.template look_up<N>(kTableK, j, d));
       }
@@ -147,11 +209,9 @@ class Backward {
         return grads[j] * load<N>(keys + j * channels + d);
       });
     });
-    if (A* const sums = sums_of(kTableBias)) {
-      for (int64_t j = 0; j < size; ++j) {
-        const A value = grads[j];
-        for (int a = 0; a < axes; ++a) sums[slots[a * stride + j]] += value;
-      }
+    const auto zero = [&](int, int64_t, A* line) { std::fill_n(line, stride, A{0}); };
+    for (int a = 0; a < axes && sums_of(kTableBias); ++a) {
+      w.add_line(bias_grads_.find(a, i, w.coordinate(a, i), stride, zero, to_bias_sums()), grads);
     }
   }
 
@@ -162,7 +222,8 @@ class Backward {
   const A* stats_;
   T *grad_q_, *grad_k_, *grad_v_;
   Buffer<A> incoming_, logit_grads_;
-  Sums<A> keys_, values_;
+  KeySums<A, Channels> keys_, values_;
+  Lines<A> bias_grads_;
   int64_t pairs_ = 0, pairs_per_carry_ = 2048;
 };
 

@@ -4,6 +4,7 @@
 
 #include "common/cpu/parallel.h"
 #include "common/cpu/softmax.h"
+#include "window_attention/cpu/lines.h"
 #include "window_attention/kernels.h"
 
 namespace pointattn {
@@ -52,6 +53,16 @@ void dispatch_windows(const WindowAttention& x, F f) {
     }
     f(WindowProblem<T, int64_t>(x, x.channels()));
   });
+}
+
+// Calls f<M>(channel) over a head.
+template <typename A, typename Channels, typename F>
+POINTATTN_INLINE void for_channels(Channels channels, F f) {
+  if constexpr (std::is_integral_v<Channels>) {
+    for_vectors<A>(0, channels, f);
+  } else {
+    for (int64_t d = 0; d < channels; d += kLanes<A>) f.template operator()<kLanes<A>>(d);
+  }
 }
 
 // Cuts the sequence of all windows, heads and queries into parts of equal work.
@@ -111,11 +122,13 @@ class Window {
         problem_(problem),
         q_(rows_of<T>(*problem.x.q)),
         k_(rows_of<T>(*problem.x.k)),
-        v_(rows_of<T>(*problem.x.v)) {}
+        v_(rows_of<T>(*problem.x.v)),
+        biases_(axes) {}
 
   void enter(int64_t begin, int64_t new_size, int64_t new_head, bool with_value_columns) {
     if (begin != begin_) list_members(begin, new_size);
     head = new_head;
+    biases_.clear([](auto...) {});
     for (int t = 0; t < kTables; ++t) {
       const Buffer<A>& table = problem_.tables[t];
       tables[t] = table.empty() ? nullptr : table.data() + problem_.first_of(t, head);
@@ -131,8 +144,10 @@ class Window {
     A *const q = query.data(), *const out = logits.data();
     each([&]<int M>(int64_t d)
              POINTATTN_INLINE_LAMBDA { store<M>(q + d, load<M>(given + d) * scale); });
-    find_slots(i);
     multiply(q, keys, out);
+    if (tables[kTableQ] || tables[kTableK] || tables[kTableV]) {
+      for (int a = 0; a < axes; ++a) find_slots(a, i);
+    }
     if (tables[kTableQ] || tables[kTableK]) {
       for (int64_t j = 0; j < size; ++j) {
         out[j] += sum_vectors<T>(0, channels, [&]<int M>(int64_t d) POINTATTN_INLINE_LAMBDA {
@@ -141,22 +156,49 @@ class Window {
         });
       }
     }
-    for (int a = 0; a < axes && tables[kTableBias]; ++a) {
+    const auto look_up_line = [&](int a, int64_t member, A* line) POINTATTN_INLINE_LAMBDA {
+      const int* const rows = find_slots(a, member);
       for (int64_t j = 0; j < size; j += N) {
-        add_to<N>(out + j, gather_lanes(tables[kTableBias], &slots[a * stride + j]));
+        store<N>(line + j, gather_lanes(tables[kTableBias], rows + j));
       }
+    };
+    for (int a = 0; a < axes && tables[kTableBias]; ++a) {
+      add_line(out, biases_.find(a, i, coordinate(a, i), stride, look_up_line, [](auto...) {}));
     }
     for (int64_t j = size; j % N; ++j) out[j] = -std::numeric_limits<A>::infinity();
   }
 
-  // Calls f<M>(channel) over a head.
+  POINTATTN_INLINE int64_t coordinate(int axis, int64_t i) const {
+    return coords_[axis * stride + i];
+  }
+
+  // Overwrites one axis of `slots` with those of query i, and returns it.
+  POINTATTN_INLINE const int* find_slots(int a, int64_t i) {
+    using Lanes = Vector<int, N>;
+    const int rows = problem_.x.rows;
+    int* const out = &slots[a * stride];
+    if (!are_near_) {
+      for (int64_t j = 0; j < size; ++j) {
+        out[j] = a * rows + row_of_pair(coordinate(a, i), coordinate(a, j), rows);
+      }
+      return out;
+    }
+    const int origin = offsets_[a * stride + i] + (rows - 1) / 2;
+    for (int64_t j = 0; j < size; j += N) {
+      const Lanes row = origin - load_bits<Lanes>(&offsets_[a * stride + j]);
+      const Lanes slot = a * rows + (row < 0 ? 0 : row < rows ? row : rows - 1);
+      std::memcpy(out + j, &slot, sizeof(slot));
+    }
+    return out;
+  }
+
+  POINTATTN_INLINE void add_line(A* sums, const A* terms) const {
+    for (int64_t j = 0, end = size; j < end; j += N) add_to<N>(sums + j, load<N>(terms + j));
+  }
+
   template <typename F>
   POINTATTN_INLINE void each(F f) const {
-    if constexpr (std::is_integral_v<Channels>) {
-      for_vectors<T>(0, channels, f);
-    } else {
-      for (int64_t d = 0; d < channels; d += N) f.template operator()<N>(d);
-    }
+    for_channels<A>(channels, f);
   }
 
   // M channels of T(e) for the current query and member j; zeros for an absent table.
@@ -171,11 +213,17 @@ class Window {
 
   // out[j] = x . y[j]
   POINTATTN_INLINE void multiply(const A* x, const Gathered& y, A* out) const {
-    for (int64_t j = 0; j < size; j += N) {
-      Vector<A, N> sum = {};
-      for (int64_t d = 0; d < channels; ++d) sum += x[d] * load<N>(&y.columns[d * stride + j]);
-      store<N>(out + j, sum);
-    }
+    const auto take = [&]<int kCount>(int64_t j) POINTATTN_INLINE_LAMBDA {
+      Vector<A, N> sums[kCount] = {};
+      const A* column = &y.columns[j];
+      for (int64_t d = 0; d < channels; ++d, column += stride) {
+        for (int u = 0; u < kCount; ++u) sums[u] += x[d] * load<N>(column + u * N);
+      }
+      for (int u = 0; u < kCount; ++u) store<N>(out + j + u * N, sums[u]);
+    };
+    int64_t j = 0;
+    for (; j + 3 * N < size; j += 4 * N) take.template operator()<4>(j);
+    for (; j < size; j += N) take.template operator()<1>(j);
   }
 
   // M channels of the sum of weights[j] * (y[j] + T(e)).
@@ -249,31 +297,12 @@ class Window {
     }
   }
 
-  POINTATTN_INLINE void find_slots(int64_t i) {
-    using Lanes = Vector<int, N>;
-    const int rows = problem_.x.rows;
-    for (int a = 0; a < axes; ++a) {
-      int* const out = &slots[a * stride];
-      if (!are_near_) {
-        const int64_t* const coords = &coords_[a * stride];
-        for (int64_t j = 0; j < size; ++j)
-          out[j] = a * rows + row_of_pair(coords[i], coords[j], rows);
-        continue;
-      }
-      const int origin = offsets_[a * stride + i] + (rows - 1) / 2;
-      for (int64_t j = 0; j < size; j += N) {
-        const Lanes row = origin - load_bits<Lanes>(&offsets_[a * stride + j]);
-        const Lanes slot = a * rows + (row < 0 ? 0 : row < rows ? row : rows - 1);
-        std::memcpy(out + j, &slot, sizeof(slot));
-      }
-    }
-  }
-
   // Coordinates that are nearer than this to the first member's are subtracted in 32 bits.
   static constexpr int kFar = 1 << 28;
 
   const WindowProblem<T, Channels>& problem_;
   Rows<T> q_, k_, v_;
+  Lines<A> biases_;
   int64_t begin_ = -1;
   std::vector<int64_t> coords_;  // by axis and member
   Buffer<int> offsets_;          // the same, from the first member
