@@ -32,7 +32,7 @@ LISTS = tuple(name for name in OPERATORS if name not in GRID + WINDOWS)
 FLOATING = tuple(name for name in OPERATORS if name not in PTR)
 EDGE = tuple(name for name in LISTS if name not in PTR)
 ATTENTION = ("neighbor_attention",)
-POOLING = ("group", "pool", "unpool", "interpolate")
+POOLING = ("group", "pool", "unpool", "interpolate", "subtraction", "aggregation")
 NATIVE = (*NATIVE_EDGE, *ATTENTION, *WINDOWS, *POOLING, "edge_softmax", "index_mul")
 
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
@@ -46,6 +46,7 @@ TINY = Sizes(
     channels=2,
     table_rows=3,
     missing=True,
+    period=3,
     batch=2,
     q_shape=(2, 1, 2),
     k_shape=(1, 2, 3),
@@ -147,6 +148,8 @@ def _rows():
     yield from _window_rows()
 
     yield "wide", POOLING, dict(heads=1, channels=1100)
+    for period in (1, 4, 5, 48, 64):
+        yield f"period_{period}", ["aggregation"], dict(period=period, missing=True)
     yield "long_rows", ["pool"], dict(queries=12, keys=900, edges=5003, missing=True)
 
     for mask in (None, "QK", "B1K", "BQ1", "K", "111"):

@@ -60,13 +60,18 @@ def test_opcheck_of_geometry(name, device, dtype):
 @pytest.mark.parametrize("name", [name for name in registered_operators() if name.startswith("_")])
 def test_opcheck_of_private_operator(name, device):
     with Calls() as seen:
-        pa.voxel_windows(draw_clouds(9)[0].to(device), 0.5).to_graph()
+        xyz, ptr = place(draw_clouds(9), device, torch.float32)
+        pa.voxel_windows(xyz, 0.5).to_graph()
+        pa.compat.pointops.ball_query_and_group(
+            xyz, xyz, ptr[1:], None, None, None, 0.5, 0, 3, True
+        )
         for operator in (
             "edge_table_dot",
             "edge_softmax",
             "index_mul",
             "fuse_all_2d",
             "group",
+            "aggregation",
             "neighbor_attention",
             "window_attention",
         ):

@@ -33,6 +33,7 @@ class Sizes:
     windows: tuple[int, ...] | None = None  # their sizes; by default a random cut of the queries
     span: int | None = None  # of their coordinates; by default the most that needs no clamping
     reduce: str = "mean"
+    period: int = 8  # the weights per slot of aggregation
     batch: int = 6
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
     k_shape: tuple[int, ...] = (3, 2, 8)
@@ -143,6 +144,11 @@ def _interpolate(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     return draw.points(s.keys), index, draw.floats(*index.shape).abs() + 0.1
 
 
+def _aggregation(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    x, index = draw.points(s.keys).flatten(1), draw.neighbors()
+    return x, draw.floats(*index.shape, x.shape[1]), draw.floats(*index.shape, s.period), index
+
+
 def _fuse_all_2d(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     logits, rel, q_shape, k_shape, mask = draw.grid(2)
     q, k = (draw.floats(s.batch, cells, s.channels) for cells in logits.shape[1:])
@@ -183,6 +189,10 @@ _RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
     "attention_fusion_step": lambda d, s: (
         *(d.weights(), d.points(s.queries), d.row(), d.col(s.queries)),
     ),
+    "subtraction": lambda d, s: (
+        *(d.points(s.queries).flatten(1), d.points(s.keys).flatten(1), d.neighbors()),
+    ),
+    "aggregation": _aggregation,
     "index_mul_2d": lambda d, s: (
         *(d.points(s.queries).flatten(1), d.points(s.edges).flatten(1), d.row()),
     ),

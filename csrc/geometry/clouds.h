@@ -46,6 +46,13 @@ Clouds<T> checked_clouds(Device<target>& device, const Points& points) {
   return {{ptr, static_cast<int>(num_clouds), static_cast<int>(num_points)}, xyz};
 }
 
+// The queries of a search. Without their own they are the sources, and `xyz` is null.
+template <typename T, Target target>
+Clouds<T> query_clouds(Device<target>& device, const std::optional<Points>& queries,
+                       const Boundaries& sources) {
+  return queries ? checked_clouds<T>(device, *queries) : Clouds<T>{sources, nullptr};
+}
+
 constexpr int kFanBits = 5, kFan = 1 << kFanBits;
 
 // A tree for each cloud. A node of level 0 holds kFan consecutive points, and one of a higher level

@@ -6,6 +6,7 @@
 
 #include "common/checks.h"
 #include "common/runtime.h"
+#include "geometry/point.h"
 
 namespace pointattn {
 
@@ -46,6 +47,16 @@ struct BinSpec {
   int rows;
 };
 
+struct BallSpec {
+  double min_radius, max_radius;
+  bool by_index;
+
+  template <typename T>
+  Ball<T> in() const {
+    return {T(min_radius) * T(min_radius), T(max_radius) * T(max_radius), by_index};
+  }
+};
+
 // The boundaries (int64), the indices (int32), and an int32 matrix that has no columns unless it
 // was asked for: Windows or a Graph.
 using Groups = std::tuple<Tensor, Tensor, Tensor>;
@@ -57,6 +68,10 @@ struct SearchKernels {
   // squared distance is at most `limit`.
   static void knn(const Points& points, const std::optional<Points>& queries, double limit,
                   const Tensor& index, const Tensor& distance);
+
+  // The same for the points in a Ball.
+  static void ball_query(const Points& points, const std::optional<Points>& queries,
+                         const BallSpec& ball, const Tensor& index, const Tensor& distance);
 
   // Returns the samples and their boundaries.
   static std::tuple<Tensor, Tensor> farthest_point_sample(const Points& points, const Quota& quota);

@@ -1,7 +1,6 @@
 #include "common/checks.h"
 #include "common/library.h"
 #include "geometry/kernels.h"
-#include "geometry/point.h"
 
 namespace pointattn {
 namespace {
@@ -85,13 +84,14 @@ double squared_limit(T radius) {
   return limit;
 }
 
-std::tuple<Tensor, Tensor> knn(const Tensor& xyz, int64_t k, const OptionalTensor& ptr,
-                               const OptionalTensor& queries, const OptionalTensor& query_ptr,
-                               std::optional<double> radius) {
-  const Checks check("knn", "xyz", xyz);
+// Checks what all searches take, and has search(target, points, queries, index, distance) fill
+// the results.
+template <typename F>
+std::tuple<Tensor, Tensor> neighbors(const Checks& check, const Tensor& xyz, int64_t k,
+                                     const OptionalTensor& ptr, const OptionalTensor& queries,
+                                     const OptionalTensor& query_ptr, F search) {
   const Points points = checked_points(check, xyz, ptr);
   check.count("k", k);
-  if (radius && !(*radius >= 0)) check.fail("radius must be at least 0, got ", *radius);
   if (query_ptr && !queries) check.fail("query_ptr needs queries, got None");
   std::optional<Points> others;
   if (queries) {
@@ -102,16 +102,40 @@ std::tuple<Tensor, Tensor> knn(const Tensor& xyz, int64_t k, const OptionalTenso
     if (ptr) check.shape("query_ptr", *query_ptr, {ptr->size(0)}, "ptr");
     others = checked_queries(check, xyz, *queries, query_ptr);
   }
-  const double limit = dispatch_coordinates(points.xyz, [&]<typename T>() {
-    return squared_limit(static_cast<T>(radius.value_or(kInfinity<double>)));
-  });
   const int64_t rows = queries.value_or(xyz).size(0);
   const Tensor index = empty(xyz, {rows, k}, ScalarType::Int);
   const Tensor distance = empty(points.xyz, {rows, k});
-  if (k == 0) return {index, distance};
-  on_target(
-      [&](auto target) { SearchKernels<target>::knn(points, others, limit, index, distance); });
+  if (k > 0) on_target([&](auto target) { search(target, points, others, index, distance); });
   return {index, distance};
+}
+
+std::tuple<Tensor, Tensor> knn(const Tensor& xyz, int64_t k, const OptionalTensor& ptr,
+                               const OptionalTensor& queries, const OptionalTensor& query_ptr,
+                               std::optional<double> radius) {
+  const Checks check("knn", "xyz", xyz);
+  if (radius && !(*radius >= 0)) check.fail("radius must be at least 0, got ", *radius);
+  const double limit = dispatch_coordinates(xyz, [&]<typename T>() {
+    return squared_limit(static_cast<T>(radius.value_or(kInfinity<double>)));
+  });
+  return neighbors(check, xyz, k, ptr, queries, query_ptr,
+                   [&](auto target, const auto& points, const auto& others, const auto&... out) {
+                     SearchKernels<target>::knn(points, others, limit, out...);
+                   });
+}
+
+std::tuple<Tensor, Tensor> ball_query(const Tensor& xyz, int64_t k, const OptionalTensor& ptr,
+                                      const OptionalTensor& queries,
+                                      const OptionalTensor& query_ptr, double min_radius,
+                                      double max_radius, bool by_index) {
+  const Checks check("_ball_query", "xyz", xyz);
+  if (!(min_radius < max_radius)) {
+    check.fail("min_radius must be below max_radius, got ", min_radius, " and ", max_radius);
+  }
+  const BallSpec ball{min_radius, max_radius, by_index};
+  return neighbors(check, xyz, k, ptr, queries, query_ptr,
+                   [&](auto target, const auto& points, const auto& others, const auto&... out) {
+                     SearchKernels<target>::ball_query(points, others, ball, out...);
+                   });
 }
 
 std::tuple<Tensor, Tensor> farthest_point_sample(const Tensor& xyz, const OptionalTensor& ptr,
@@ -222,6 +246,9 @@ const Operator kOperators[] = {
     {"knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None,"
      " float? radius=None) -> (Tensor, Tensor)",
      TORCH_BOX(&knn)},
+    {"_ball_query(Tensor xyz, SymInt k, Tensor? ptr, Tensor? queries, Tensor? query_ptr,"
+     " float min_radius, float max_radius, bool by_index) -> (Tensor, Tensor)",
+     TORCH_BOX(&ball_query)},
     {"farthest_point_sample(Tensor xyz, Tensor? ptr=None, float? ratio=None, SymInt? count=None,"
      " Tensor? counts=None) -> (Tensor, Tensor)",
      TORCH_BOX(&farthest_point_sample)},

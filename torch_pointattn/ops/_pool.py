@@ -129,8 +129,9 @@ def _as_one_head(x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], 1, math.prod(x.shape[1:]))
 
 
-def _group_backward(grad: Tensor, needs: Any, shape: Sequence[int], index: Tensor) -> tuple[Tensor]:
-    return (_ungroup(grad.reshape(index.numel(), *shape[1:]), index.flatten(), shape[0]),)
+def ungroup(grad: Tensor, shape: Sequence[int], index: Tensor) -> Tensor:
+    """Return the gradient of ``group`` in an ``x`` of this shape."""
+    return _ungroup(grad.reshape(index.numel(), *shape[1:]), index.flatten(), shape[0])
 
 
 def _pool_backward(
@@ -227,7 +228,7 @@ register(
     _group,
     fake=lambda x, index: x.new_empty((*index.shape, *x.shape[1:])),
     derivatives=Derivatives(
-        _group_backward,
+        lambda grad, needs, shape, index: (ungroup(grad, shape, index),),
         lambda tangents, shape, index: _group(tangents[0], index),
         keep=lambda out, x, index: (x.shape, index),
     ),

@@ -1,5 +1,6 @@
 """Conversions between ``ptr``, the boundaries with a leading zero, and the other conventions."""
 
+import torch
 from torch import Tensor
 
 from torch_pointattn.ops._registration import ops, register
@@ -57,6 +58,14 @@ def batch_from_ptr(ptr: Tensor, num_points: int) -> Tensor:
         [0, 0, 2]
     """
     return _to_batch(ptr, num_points)
+
+
+def read_count(value: Tensor) -> int:
+    """Wait for a size that depends on the data. While tracing it is symbolic."""
+    count: int = value.tolist()  # type: ignore[assignment]
+    if torch.compiler.is_compiling():
+        torch._check(count >= 0)
+    return count
 
 
 register(_from_offset, fake=lambda offset: offset.new_empty(offset.shape[0] + 1))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_pointattn.ops._registration import ops, register
 
 _knn = ops.knn.default
+ball_query = ops._ball_query.default  # for compat.pointops, which documents it
 _sample = ops.farthest_point_sample.default
 
 
@@ -104,4 +105,5 @@ def _fake_sample(xyz: Tensor, ptr: Tensor | None = None, *_: Any) -> tuple[Tenso
 
 
 register(_knn, fake=_fake_knn)
+register(ball_query, fake=_fake_knn)
 register(_sample, fake=_fake_sample)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
-from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._structure import moved, publish
 
@@ -76,12 +76,22 @@ class Windows:
         """
         window = window_of_points(self.ptr, self.order)
         members = window.argsort(stable=True).int()
-        first, last = self.ptr[window].long(), self.ptr[window + 1].long()
-        ptr = ptr_from_offset((last - first).cumsum(0))
-        num_edges: int = ptr[-1].tolist()  # type: ignore[assignment]
-        torch._check(num_edges >= 0)
-        edges = torch.arange(num_edges, device=ptr.device)
-        return Graph(ptr, members[(first - ptr[:-1])[batch_from_ptr(ptr, num_edges)] + edges])
+        ptr, _, position = list_pairs(self.ptr, window)
+        return Graph(ptr, members[position])
+
+
+def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Join each point to the positions ``bounds[w]:bounds[w + 1]`` of its ``window`` w.
+
+    Returns:
+        The ``ptr`` of the points' edges, and each edge's point and position; all int64.
+    """
+    first, last = bounds[window].long(), bounds[window + 1].long()
+    ptr = ptr_from_offset((last - first).cumsum(0))
+    num_edges = read_count(ptr[-1])
+    row = batch_from_ptr(ptr, num_edges)
+    position = (first - ptr[:-1]).index_select(0, row)
+    return ptr, row, position.add_(torch.arange(num_edges, device=ptr.device))
 
 
 publish(Windows)

@@ -23,6 +23,7 @@ from torch_pointattn.reference._geometry import (
 )
 from torch_pointattn.reference._grid import grid_bias
 from torch_pointattn.reference._legacy import (
+    aggregation,
     attention_fusion_step,
     attention_relation_step,
     attention_step2_with_rel_pos_value_v2,
@@ -31,11 +32,13 @@ from torch_pointattn.reference._legacy import (
     index_mul_2d,
     relative_positioning_2d,
     relative_positioning_3d,
+    subtraction,
 )
 from torch_pointattn.reference._pool import group, interpolate, pool, unpool
 from torch_pointattn.reference._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
 
 __all__ = [
+    "aggregation",
     "attention_fusion_step",
     "attention_relation_step",
     "attention_step2_with_rel_pos_value_v2",
@@ -63,6 +66,7 @@ __all__ = [
     "relative_positioning_2d",
     "relative_positioning_3d",
     "stratified_graph",
+    "subtraction",
     "unpool",
     "voxel_windows",
     "window_attention",

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_pointattn.reference._edge import look_up, sum_rows
 from torch_pointattn.reference._grid import grid_bias
+from torch_pointattn.reference._pool import group
 from torch_pointattn.reference._ptr import batch_from_ptr
 
 
@@ -52,6 +53,18 @@ def attention_fusion_step(
 ) -> Tensor:
     """(E, H), (N, H, D), (E,), (E,) -> (N, H, D)."""
     return sum_rows(weight[..., None] * value[index_refer], index_target, value.shape[0])
+
+
+def subtraction(input1: Tensor, input2: Tensor, idx: Tensor) -> Tensor:
+    """(N, C), (M, C), (N, K) -> (N, K, C)."""
+    return input1[:, None] - group(input2, idx)
+
+
+def aggregation(input: Tensor, position: Tensor, weight: Tensor, idx: Tensor) -> Tensor:
+    """(M, C), (N, K, C), (N, K, W), (N, K) -> (N, C)."""
+    channels, period = input.shape[1], weight.shape[2]
+    tiled = weight.repeat(1, 1, -(-channels // period))[..., :channels]
+    return ((group(input, idx) + position) * tiled).sum(1)
 
 
 def index_mul_2d(in1: Tensor, in2: Tensor, idx1: Tensor) -> Tensor:

@@ -37,9 +37,13 @@ void search(const Tree<T>& tree, int level, int64_t number, const Point<T>& quer
 
 // Without their own coordinates the queries are the forest's points, in its order, in which one
 // query after another reads the same leaves.
-template <typename Nearest, typename T>
-void search_all(const Forest<T>& forest, const Clouds<T>& queries, T limit, const Tensor& index,
-                const Tensor& distance) {
+template <typename Nearest, typename T, typename Limit>
+void search_all(const Points& points, const std::optional<Points>& others, Limit limit,
+                const Tensor& index, const Tensor& distance) {
+  Device<kTarget> device(points.xyz);
+  const Clouds<T> sources = checked_clouds<T>(device, points);
+  const Clouds<T> queries = query_clouds<T>(device, others, sources);
+  const Forest<T> forest(device, sources);
   constexpr int64_t kRun = 256;
   const int64_t k = index.size(1), size = queries.num_points;
   int* const indices = output_data<int>(index);
@@ -66,13 +70,18 @@ template <>
 void SearchKernels<kTarget>::knn(const Points& points, const std::optional<Points>& queries,
                                  double limit, const Tensor& index, const Tensor& distance) {
   dispatch_coordinates(points.xyz, [&]<typename T>() {
-    Device<kTarget> device(points.xyz);
-    const Clouds<T> sources = checked_clouds<T>(device, points);
-    const Clouds<T> asking =
-        queries ? checked_clouds<T>(device, *queries) : Clouds<T>{Boundaries(sources), nullptr};
     const bool is_short = index.size(1) <= NearestList<T>::kMostSlots;
-    const auto run = is_short ? search_all<NearestList<T>, T> : search_all<NearestHeap<T>, T>;
-    run(Forest<T>(device, sources), asking, static_cast<T>(limit), index, distance);
+    const auto run = is_short ? search_all<NearestList<T>, T, T> : search_all<NearestHeap<T>, T, T>;
+    run(points, queries, static_cast<T>(limit), index, distance);
+  });
+}
+
+template <>
+void SearchKernels<kTarget>::ball_query(const Points& points, const std::optional<Points>& queries,
+                                        const BallSpec& ball, const Tensor& index,
+                                        const Tensor& distance) {
+  dispatch_coordinates(points.xyz, [&]<typename T>() {
+    search_all<BallHits<T>, T>(points, queries, ball.in<T>(), index, distance);
   });
 }
 

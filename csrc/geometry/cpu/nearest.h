@@ -1,5 +1,5 @@
-// The k nearest candidates so far, in two forms with one interface. bound() is what a candidate has
-// to beat, and report() writes the row and starts anew.
+// What a search keeps of its candidates, in forms with one interface. bound() is what a candidate
+// has to beat, and report() writes the row and starts anew.
 #pragma once
 
 #include "geometry/cpu/row.h"
@@ -107,6 +107,39 @@ class NearestHeap {
   int64_t k_;
   Candidate<T> none_;
   std::vector<Candidate<T>> heap_;
+};
+
+// Every point in a ball, of which k are reported.
+template <typename T>
+class BallHits {
+ public:
+  BallHits(int64_t k, Ball<T> ball) : k_(k), ball_(ball) {}
+
+  Candidate<T> bound() const { return {ball_.limit(), kNobody}; }
+
+  void offer(Candidate<T> candidate) {
+    if (ball_.holds(candidate.distance)) hits_.push_back(candidate);
+  }
+
+  void report(int* index, T* distance) {
+    const int64_t count = std::ssize(hits_);
+    if (ball_.by_index) {
+      const auto middle = hits_.begin() + std::min(k_, count);
+      std::ranges::nth_element(hits_, middle, {}, &Candidate<T>::index);
+      std::ranges::sort(hits_.begin(), middle, {}, &Candidate<T>::index);
+    } else {
+      std::ranges::sort(hits_, [](const auto& a, const auto& b) { return a.nearer_than(b); });
+    }
+    for (int64_t i = 0; i < k_; ++i) {
+      (i < count ? hits_[ball_.rank_at(i, k_, count)] : bound()).report(index[i], distance[i]);
+    }
+    hits_.clear();
+  }
+
+ private:
+  int64_t k_;
+  Ball<T> ball_;
+  std::vector<Candidate<T>> hits_;
 };
 
 }  // namespace POINTATTN_TARGET

@@ -1,0 +1,106 @@
+"""What all adapters have in common: their errors, their types under autocast, their outputs."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_pointattn.ops._arguments import BadArgumentError, check, complaint_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _LegacyError(RuntimeError, AssertionError):
+    """The extensions raise now one of these and now the other, so callers may catch either."""
+
+
+def adapter(
+    names: Mapping[str, str] | None = None, *, keep_types: bool = False, name: str = ""
+) -> Callable[[_Function], _Function]:
+    """Make a function behave as the extensions do, which know nothing of autocast.
+
+    Args:
+        names: for errors, what the function calls each argument of the operators inside.
+        keep_types: whether half types stay as they are under autocast, rather than widen.
+        name: what errors begin with, if not the function's name.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                device = _autocast_device((*args, *kwargs.values()))
+                if device is None:
+                    return function(*args, **kwargs)
+                if not keep_types:
+                    args = tuple(_without_halves(value) for value in args)
+                    kwargs = {key: _without_halves(value) for key, value in kwargs.items()}
+                with torch.autocast(device, enabled=False):
+                    return function(*args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(error, BadArgumentError):
+                    complaint: str | None = str(error)
+                elif isinstance(error, _LegacyError):
+                    complaint = str(error).partition(": ")[2]
+                elif (complaint := complaint_of(error, names or {})) is None:
+                    raise
+                raise _LegacyError(f"{name or function.__name__}: {complaint}") from None
+
+        # torch.compile keeps its graphs, and limits their number, by code object.
+        run.__code__ = run.__code__.replace(co_name=function.__name__)
+        return functools.wraps(function)(run)  # type: ignore[return-value]
+
+    return decorate
+
+
+def _autocast_device(values: Iterable[Any]) -> str | None:
+    for value in values:
+        if isinstance(value, Tensor):
+            device = "cuda" if value.is_cuda else "cpu"
+            return device if torch.is_autocast_enabled(device) else None
+    return None
+
+
+def _without_halves(value: Any) -> Any:
+    return widened(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return ``x`` in float32, unless it is float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def with_apply(name: str, function: Callable[..., Any]) -> Any:
+    """Return what stands in for an extension's ``autograd.Function``: a class with ``apply``."""
+    members = {"apply": staticmethod(function), "__module__": function.__module__}
+    return type(name, (), members | {"__doc__": f"``apply`` is ``{function.__name__}``."})
+
+
+def with_row(x: Tensor, value: float) -> Tensor:
+    """Append a row of ``value``, so that a minimum or maximum exists even if ``x`` is empty."""
+    return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])
+
+
+def expect(holds: Tensor, complaint: str) -> None:
+    """Check values as the operators do: at once on the CPU, and by an assertion on a GPU."""
+    if torch.compiler.is_compiling() or (
+        holds.is_cuda and os.environ.get("TORCH_POINTATTN_CHECK", "") in ("", "0")
+    ):
+        torch._assert_async(holds.all(), complaint)
+    elif not holds.all():
+        raise BadArgumentError(complaint)
+
+
+_Output = tuple[str, Tensor, Tensor]
+
+
+def deliver(overwrite: Sequence[_Output] = (), add: Sequence[_Output] = ()) -> None:
+    """Put results into the caller's tensors, all or none. An entry is (name, tensor, result)."""
+    for name, target, result in (*overwrite, *add):
+        check(name, target, tuple(result.shape), result)
+    for _, target, result in overwrite:
+        target.copy_(result)
+    for _, target, result in add:
+        target.add_(result)

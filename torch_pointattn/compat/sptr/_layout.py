@@ -1,0 +1,81 @@
+"""sptr's tables, sizes, cells and pair lists.
+
+Cells and bins are rounded in sptr's own order of operations, on which its checkpoints depend.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pointattn.compat._adapter import expect, with_row
+from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset
+from torch_pointattn.ops._windows import list_pairs
+
+
+def our_table(name: str, table: Any, features: Tensor) -> Tensor:
+    """Turn a table of sptr, (L, A, H, D), into one of ours."""
+    check(name, table, ("L", "A", *features.shape[1:]), features)
+    return table.transpose(0, 1).contiguous()
+
+
+def real(xyz: Tensor) -> Tensor:
+    """Return coordinates in the type for their arithmetic."""
+    is_narrow = xyz.is_floating_point() and xyz.dtype != torch.float64
+    return xyz.detach().to(torch.float32 if is_narrow else torch.float64)
+
+
+def per_axis(name: str, value: Any, like: Tensor) -> Tensor:
+    """Bring a number, or a list, array or tensor of them, to the type and device of ``like``."""
+    if value is None:
+        raise BadArgumentError(f"{name} must be given, got None")
+    values = torch.as_tensor(value, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+    if values.numel() not in (1, like.shape[1]):
+        shape = tuple(values.shape)
+        raise BadArgumentError(f"{name} must be one number or {like.shape[1]}, got shape {shape}")
+    return values.flatten()
+
+
+def lengths(name: str, value: Any, like: Tensor) -> Tensor:
+    """Do ``per_axis`` for sizes, and return them in the type of ``real(like)``."""
+    values = real(per_axis(name, value, like))
+    expect(values > 0, f"{name} must be positive in {like.dtype}")
+    return values
+
+
+def corner(xyz: Tensor) -> Tensor:
+    """Return the minimum over all clouds."""
+    return with_row(xyz, math.inf).amin(0)
+
+
+def cell_ids(name: str, xyz: Tensor, batch: Tensor | None, size: Tensor, start: Tensor) -> Tensor:
+    """Number each point's cell, x fastest and the cloud slowest, from ``start`` to the maximum."""
+    cells = ((xyz - start) / size).floor().double()
+    if batch is not None:
+        check_shape("batch", batch, (xyz.shape[0],), xyz)
+        cells = torch.cat([cells, batch[:, None].double()], 1)
+    low, high = with_row(cells, 0).aminmax(dim=0)
+    extents = high - low + 1
+    expect(extents.prod() < 2.0**63, f"{name} must be finite, and span fewer than 2^63 cells")
+    strides = torch.cat([extents.new_ones(1), extents[:-1]]).long().cumprod(0)
+    return ((cells.long() - low.long()) * strides).sum(1)
+
+
+def window_pairs(counts: Tensor, num_points: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Do ``precompute_all``, but leave the edges as int64."""
+    ptr = call(ptr_from_offset, {"offset": "counts.cumsum(0)"}, counts.cumsum(0))
+    window = call(batch_from_ptr, {"ptr": "[0, *counts.cumsum(0)]"}, ptr, num_points)
+    offsets, index_0, index_1 = list_pairs(ptr, window)
+    first = ptr[window]
+    key_offsets = offsets[first] + torch.arange(num_points, device=ptr.device) - first
+    return offsets, key_offsets.int(), index_0, index_1
+
+
+def bins_in_window(xyz: Tensor, window_size: Any, shift_win: bool, quant_size: Any) -> Tensor:
+    """Return ``((xyz - min + shift) % window_size) // quant_size``, as floats."""
+    window, step = lengths("window_size", window_size, xyz), lengths("quant_size", quant_size, xyz)
+    inside = (xyz - corner(xyz) + (window / 2 if shift_win else 0)).fmod(window)
+    # This is how eager PyTorch floors a quotient; compiled, `//` rounds the quotient first.
+    return ((inside - inside.fmod(step)) / step).round()
