@@ -20,16 +20,21 @@ def test_schemas():
     expecttest.assert_expected_inline(
         "".join(f"{op._schema}\n".removeprefix("torch_pointattn::") for op in ops),
         """\
+_aggregation_spread(Tensor grad, Tensor weight, Tensor idx, SymInt num_rows) -> (Tensor, Tensor)
+_aggregation_weight_grad(Tensor grad, Tensor input, Tensor position, Tensor idx, SymInt period) -> Tensor
+_ball_query(Tensor xyz, SymInt k, Tensor? ptr, Tensor? queries, Tensor? query_ptr, float min_radius, float max_radius, bool by_index) -> (Tensor, Tensor)
 _edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
 _edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
 _grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask) -> Tensor
 _group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor
+_group_relative(Tensor x, Tensor centres, Tensor idx) -> Tensor
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 _window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
+aggregation(Tensor input, Tensor position, Tensor weight, Tensor idx) -> Tensor
 attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
 attention_relation_step(Tensor query, Tensor key, Tensor weight, Tensor index_target, Tensor index_refer) -> Tensor
 attention_step2_with_rel_pos_value_v2(Tensor attn, Tensor v, Tensor index0_offsets, SymInt n_max, Tensor index1, Tensor table, Tensor rel_idx) -> Tensor
@@ -57,6 +62,7 @@ relative_bins(Tensor xyz, Tensor ptr, Tensor index, float extent, float step, Te
 relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
 relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymInt t_q, SymInt h_q, SymInt w_q, SymInt t_k, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
 stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float shift=0., float? step=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
+subtraction(Tensor input1, Tensor input2, Tensor idx) -> Tensor
 unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
 voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
 window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
@@ -110,6 +116,8 @@ attention_relation_step -> float32[?, 3]
     edge_dot -> float32[?, 3]
 attention_fusion_step -> float32[?, 3, 16]
     edge_aggregate -> float32[?, 3, 16]
+subtraction -> float32[?, ?, 48]
+aggregation -> float32[?, 48]
 index_mul_2d -> float32[?, 48]
     index_mul -> float32[?, 48]
 relative_positioning_2d -> float32[?, 28, 66]

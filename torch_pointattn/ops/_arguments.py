@@ -20,7 +20,7 @@ class BadArgumentError(RuntimeError):
 def complaint_of(error: RuntimeError, names: Mapping[str, str]) -> str | None:
     """Return what one of our operators complains of, with its arguments renamed; else None."""
     source, _, complaint = str(error).partition(": ")
-    if not (source.isidentifier() and hasattr(ops, source)):
+    if source != "Windows" and not (source.isidentifier() and hasattr(ops, source)):
         return None
     words = "|".join(map(re.escape, names)) or "(?!)"
     return re.sub(rf"\b({words})(?!\w)", lambda word: names[word[0]], complaint)

@@ -55,8 +55,8 @@ def random_ball_query(
     ptr, *queries = clouds_and_queries(xyz, offset, new_xyz, new_offset)
     if queries[0] is None:
         queries = [xyz, ptr]
-    shuffled = torch.randperm(xyz.shape[0], device=xyz.device)
-    order = shuffled[batch_from_ptr(ptr, xyz.shape[0])[shuffled].argsort(stable=True)]
+    turns = torch.rand(xyz.shape[0], dtype=torch.float64, device=xyz.device)
+    order = (batch_from_ptr(ptr, xyz.shape[0]) + turns).argsort(stable=True)
     idx, dist = _search.ball_query(xyz[order], nsample, ptr, *queries, min_radius, max_radius, True)
     return _padded(with_row(order.int(), -1)[idx], dist)
 

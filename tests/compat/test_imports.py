@@ -1,0 +1,115 @@
+"""The old import lines. Each test has processes of its own, since aliases last."""
+
+import os
+import site
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.process import ROOT
+
+OLD_LINES = """
+import pointops
+from pointops.query import KNNQuery
+from pointops.grouping import Grouping
+from pointops._C import attention_fusion_step_forward_cuda
+from pointops2.pointops import attention_step1_v2
+from pointops2.pointops_ablation import queryandgroup
+from lib.pointops2.functions import pointops as stratified
+import lib.pointops2.functions.pointops2
+import pointops2_cuda
+import sptr
+from sptr.position_embedding import shift_scale_points
+from sptr.modules import sparse_self_attention
+from third_party.SparseTransformer.sptr import to_3d_numpy
+from apex.contrib.index_mul_2d import index_mul_2d
+from apex.contrib.index_mul_2d.index_mul_2d import IndexMul2d_
+import apex.contrib.index_mul_2d
+import fused_index_mul_2d
+import rel_pos_cuda
+from cuda_implementation import rel_cuda, RelativePositioning2d
+
+from torch_pointattn import compat
+assert pointops is compat.pointops and sptr is compat.sptr and rel_cuda is rel_pos_cuda
+assert pointops.grouping2 is Grouping.apply and callable(pointops.grouping)
+assert stratified.attention_step1_v2 is attention_step1_v2 is compat.pointops2.attention_step1_v2
+assert apex.contrib.index_mul_2d.index_mul_2d is index_mul_2d is IndexMul2d_.apply
+assert pointops2_cuda.dot_prod_with_idx_forward_cuda and fused_index_mul_2d.half_forward
+"""
+INSTALL = "import torch_pointattn; torch_pointattn.compat.install()\n"
+
+
+def run(folder, *args, python=sys.executable):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [python, *args]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def test_nothing_is_aliased_before_install(tmp_path):
+    before = """
+import importlib.util, torch_pointattn.compat
+for name in ("pointops", "pointops2", "sptr", "lib", "rel_pos_cuda"):
+    assert importlib.util.find_spec(name) is None, name
+"""
+    run(tmp_path, "-c", before + INSTALL + OLD_LINES + INSTALL + OLD_LINES)
+
+
+def test_beside_unbuilt_sources_and_real_packages(tmp_path):
+    unbuilt = "raise ImportError('not built')"
+    sources = "pointops/__init__ pointops2/pointops lib/pointops2/__init__ cuda_implementation"
+    sources += " lib/pointops2/functions/pointops apex/contrib/index_mul_2d/__init__"
+    kept = "lib/__init__ lib/mine lib/pointops2/notes apex/__init__ apex/contrib/__init__"
+    kept += " apex/contrib/other third_party/SparseTransformer/other"
+    write(tmp_path, {f"{name}.py": unbuilt for name in sources.split()})
+    write(tmp_path, {f"{name}.py": "kept = True" for name in kept.split()})
+    write(tmp_path, {"sptr/README": ""})
+    after = """
+import lib.mine, lib.pointops2.notes, apex.contrib.other, third_party.SparseTransformer.other
+assert lib.kept and lib.mine.kept and apex.kept and apex.contrib.kept and apex.contrib.other.kept
+"""
+    run(tmp_path, "-c", "import sptr, apex.contrib\n" + INSTALL + OLD_LINES + after)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """The interpreter of a new environment that borrows our packages."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    borrowed = [*site.getsitepackages(), *(path for path in sys.path if "-packages" in path)]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    return tmp_path / "env/bin/python"
+
+
+def test_enable_reaches_every_process_until_disabled(tmp_path, python):
+    worker = """
+        import multiprocessing, pointops
+
+        def name():
+            return pointops.__name__
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(name))
+    """
+    write(tmp_path, {"train.py": worker})
+    command = "-m", "torch_pointattn.compat"
+    probe = (
+        "import importlib.util as u, sys; print(bool(u.find_spec('sptr')), 'torch' in sys.modules)"
+    )
+    assert run(tmp_path, *command, "enable", python=python).startswith("enabled by")
+    assert run(tmp_path, "-c", probe, python=python) == "True False\n"
+    run(tmp_path, "-c", OLD_LINES, python=python)
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "train.py"
+    assert run(tmp_path, *torchrun, python=python) == "torch_pointattn.compat.pointops\n"
+    assert run(tmp_path, *command, "disable", python=python) == "disabled\n"
+    assert run(tmp_path, "-c", probe, python=python) == "False False\n"
