@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import measure
+from benchmarks.adapters import adapter_cases
 from benchmarks.measure import Call
 from benchmarks.overhead import report_overhead
 from benchmarks.pooling import pooling_cases
@@ -32,6 +33,8 @@ Function = Callable[..., Tensor]
 def passes(case: Case, function: Function, twice: Function, args: Sequence[Any]) -> list[Call]:
     """Return the calls to time; ``twice`` stands in for ``function`` in the second derivative."""
     leaves = differentiable(args)
+    if not leaves:
+        return [lambda: function(*args)]
     grad = torch.randn_like(function(*args))
     if case.spread:
         grad *= (case.spread * torch.randn_like(grad[:, :1, :1])).exp()
@@ -52,21 +55,23 @@ def passes(case: Case, function: Function, twice: Function, args: Sequence[Any])
 
 
 def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
-    ours, formula = find_operator(case.operator), case.formula or find_reference(case.operator)
+    ours = case.function or find_operator(case.operator)
+    formula = case.formula or find_reference(case.operator)
     args = case.arguments()
     error = measure.checked_error(ours, formula, args)
     calls = passes(case, ours, ours, args)
-    timer = measure.replay_time if device == "cuda" else measure.wall_time
+    on_gpu = measure.eager_time if case.function else measure.replay_time  # Adapters may wait.
+    timer = on_gpu if device == "cuda" else measure.wall_time
     columns = {
         "Operator": f"`{case.operator}`, {case.workload}",
         "Ours": measure.times(timer, calls),
     }
-    peaks = [measure.peak_megabytes(calls[1], device)]
+    peaks = [measure.peak_megabytes(calls[:2][-1], device)]
     if with_peer:
         torch.compiler.reset()
         peer_calls = passes(case, torch.compile(formula, fullgraph=True), formula, args)
         columns["Compiled"] = measure.times(timer, peer_calls)
-        peaks.append(measure.peak_megabytes(peer_calls[1], device))
+        peaks.append(measure.peak_megabytes(peer_calls[:2][-1], device))
     if device == "cuda":
         columns["Ours, eager"] = measure.times(measure.eager_time, calls)
         torch.use_deterministic_algorithms(True)
@@ -77,7 +82,7 @@ def _columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
 
 
 def _profile(case: Case, device: str) -> None:
-    ours = find_operator(case.operator)
+    ours = case.function or find_operator(case.operator)
     measure.print_kernels(case.name, passes(case, ours, ours, case.arguments())[-1], device)
 
 
@@ -97,6 +102,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--profile", action="store_true", help="list our kernels' times instead")
     parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
     parser.add_argument("--windows", action="store_true", help="time window attention instead")
+    parser.add_argument("--adapters", action="store_true", help="time compat's adapters instead")
     parser.add_argument("--geometry", action="store_true", help="time search and windows instead")
     parser.add_argument("--scaling", action="store_true", help="time those on large, odd clouds")
     return parser.parse_args()
@@ -112,7 +118,8 @@ def main() -> None:
     if options.overhead:
         return report_overhead(device)
     on_scans = options.geometry or options.scaling or options.windows
-    if on_scans and not all((options.data / f"{scan}.npz").exists() for scan in SCANS):
+    has_scans = all((options.data / f"{scan}.npz").exists() for scan in SCANS)
+    if (on_scans or options.adapters) and not has_scans:
         raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
     wanted = options.names or [""]
     torch.manual_seed(0)
@@ -128,6 +135,8 @@ def main() -> None:
         return None
 
     known = *cases(options.data, device), *pooling_cases(options.data, device)
+    if options.adapters:
+        known = tuple(adapter_cases(options.data, device))
     chosen = [case for case in known if any(n in case.name for n in wanted)]
     if not (options.data / "rooms.npz").exists():
         print(f"Skipping the rooms: there is no rooms.npz in {options.data}; see --data")

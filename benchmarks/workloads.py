@@ -26,6 +26,7 @@ class Case:
     second_derivative: bool = False
     formula: Callable[..., Tensor] | None = None  # the peer, if not the operator's reference
     spread: float = 0  # of the logarithm of a factor on each row of the incoming gradient
+    function: Callable[..., Tensor] | None = None  # ours, if not the operator of that name
 
     @property
     def name(self) -> str:

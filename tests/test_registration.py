@@ -60,11 +60,12 @@ def test_opcheck_of_geometry(name, device, dtype):
 @pytest.mark.parametrize("name", [name for name in registered_operators() if name.startswith("_")])
 def test_opcheck_of_private_operator(name, device):
     with Calls() as seen:
-        xyz, ptr = place(draw_clouds(9), device, torch.float32)
+        xyz, ptr = (x.to(device) for x in draw_clouds(9))
         pa.voxel_windows(xyz, 0.5).to_graph()
         pa.compat.pointops.ball_query_and_group(
             xyz, xyz, ptr[1:], None, None, None, 0.5, 0, 3, True
         )
+        pa.compat.index_mul_2d.float_forward(xyz[:2].clone(), xyz, xyz[:2], ptr % 9)
         for operator in (
             "edge_table_dot",
             "edge_softmax",
@@ -81,7 +82,7 @@ def test_opcheck_of_private_operator(name, device):
             grads = torch.autograd.grad(loss, leaves, create_graph=True)
             torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
     op, args = seen.calls[name]
-    torch.library.opcheck(op, place(args, device, torch.float64))
+    torch.library.opcheck(op, args if op._schema.is_mutable else place(args, device, torch.float64))
 
 
 @samples("typical", operators=FLOATING)

@@ -1,3 +1,5 @@
+#include <torch/csrc/stable/ops.h>
+
 #include "common/checks.h"
 #include "common/library.h"
 #include "index_mul/kernels.h"
@@ -22,6 +24,17 @@ Tensor index_mul(const Tensor& x, const Tensor& y, const Tensor& index) {
   const Tensor out = empty(y, y.sizes());
   on_target([&](auto target) { IndexMulKernels<target>::forward(in, out); });
   return out;
+}
+
+// For apex's raw entry point, whose caller brings the output.
+void index_mul_into(Tensor out, const Tensor& x, const Tensor& y, const Tensor& index) {
+  const Checks check("_index_mul_into", "x", x);
+  const IndexMulInputs in = check_index_mul(check, x, y, index);
+  check.features("out", out, shape_of(y), "y");
+  const bool suits = out.is_contiguous() && reinterpret_cast<uintptr_t>(out.data_ptr()) % 16 == 0;
+  const Tensor result = suits ? out : empty(y, y.sizes());
+  on_target([&](auto target) { IndexMulKernels<target>::forward(in, result); });
+  if (!suits) torch::stable::copy_(out, result);
 }
 
 std::tuple<Tensor, Tensor> index_mul_backward(Tensor grad, const Tensor& x, const Tensor& y,
@@ -53,6 +66,8 @@ std::tuple<Tensor, Tensor, Tensor> index_mul_double_backward(Tensor grad_grad_x,
 
 const Operator kOperators[] = {
     {"index_mul(Tensor x, Tensor y, Tensor index) -> Tensor", TORCH_BOX(&index_mul)},
+    {"_index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()",
+     TORCH_BOX(&index_mul_into)},
     {"_index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)",
      TORCH_BOX(&index_mul_backward)},
     {"_index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x,"

@@ -50,7 +50,7 @@ BAD = [
      "relative_pos_key_table must be a tensor, got NoneType"),
     ("index_mul_2d.index_mul_2d", "idx1", shorter, "idx1 must have shape (9,) to match in2, got"),
     ("index_mul_2d.index_mul_2d_backward", "grad_out", narrower, "grad_out must have shape (9, 3)"),
-    ("index_mul_2d.float_forward", "out", shorter, "out must have shape (9, 3), got (8, 3)"),
+    ("index_mul_2d.float_forward", "out", shorter, "out must have shape (9, 3) to match in2"),
     ("rel_pos_cuda.forward_2d", "r_h", narrower, "r_h must have shape (6, 2, 2) to match"),
     ("rel_pos_cuda.backward_2d", "w_k", given(4), "grad_out must have shape (B, 2, 8) to match"),
 ]

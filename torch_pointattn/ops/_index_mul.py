@@ -81,6 +81,7 @@ register(
     derivatives=Derivatives(_first, bilinear_jvp(_mul, [0], [1])),
     features=["x", "y"],
 )
+register(ops._index_mul_into.default, fake=lambda out, x, y, index: None)
 register(
     _backward,
     fake=lambda grad, x, y, index: _like(x, y),

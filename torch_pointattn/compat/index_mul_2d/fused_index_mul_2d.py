@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, deliver
-from torch_pointattn.compat.index_mul_2d.index_mul_2d import index_mul_2d, index_mul_2d_backward
+from torch_pointattn.compat.index_mul_2d.index_mul_2d import index_mul_2d_backward
 from torch_pointattn.ops._registration import ops
 
 
-@adapter(keep_types=True)
+@adapter({"x": "in1", "y": "in2", "index": "idx1"}, keep_types=True)
 @torch.no_grad()
 def float_forward(out: Tensor, in1: Tensor, in2: Tensor, idx1: Tensor) -> None:
-    deliver([("out", out, index_mul_2d(in1, in2, idx1))])
+    ops._index_mul_into(out, in1, in2, idx1)
 
 
 @adapter(keep_types=True)
