@@ -19,6 +19,7 @@ from benchmarks.measure import Call
 from benchmarks.overhead import report_overhead
 from benchmarks.pooling import pooling_cases
 from benchmarks.spatial import SCANS, report_scaling, report_scans
+from benchmarks.step import report_step
 from benchmarks.windows import report_windows
 from benchmarks.workloads import Case, cases
 from torch_pointattn._compare import (
@@ -103,6 +104,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
     parser.add_argument("--windows", action="store_true", help="time window attention instead")
     parser.add_argument("--adapters", action="store_true", help="time compat's adapters instead")
+    parser.add_argument("--step", action="store_true", help="time the whole model instead")
     parser.add_argument("--geometry", action="store_true", help="time search and windows instead")
     parser.add_argument("--scaling", action="store_true", help="time those on large, odd clouds")
     return parser.parse_args()
@@ -117,7 +119,7 @@ def main() -> None:
     print(f"{hardware}, PyTorch {torch.__version__}")
     if options.overhead:
         return report_overhead(device)
-    on_scans = options.geometry or options.scaling or options.windows
+    on_scans = options.geometry or options.scaling or options.windows or options.step
     has_scans = all((options.data / f"{scan}.npz").exists() for scan in SCANS)
     if (on_scans or options.adapters) and not has_scans:
         raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
@@ -127,6 +129,8 @@ def main() -> None:
         torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
     if options.windows:
         report_windows(options.data, device, wanted, not options.no_peer, options.profile)
+    if options.step:
+        report_step(options.data, device, options.profile)
     if options.geometry:
         report_scans(options.data, device, not options.no_peer, options.profile)
     if options.scaling:

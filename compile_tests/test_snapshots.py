@@ -33,6 +33,7 @@ _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, T
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
+_stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor
 _window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
 aggregation(Tensor input, Tensor position, Tensor weight, Tensor idx) -> Tensor

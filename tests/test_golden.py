@@ -82,6 +82,25 @@ def assert_layer_reproduces(layer, forward, case, device, apart=()):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
 
 
+def test_layer_of_stratified_transformer(device):
+    layer = pa.nn.StratifiedAttention(**LAYERS[0]["config"])
+
+    def forward(feat, coords, index_1, index_0_offsets):
+        return layer(feat, coords, pa.Graph(index_0_offsets, index_1))
+
+    assert_layer_reproduces(layer, forward, LAYERS[0], device)
+
+
+def test_layer_of_point_transformer_v3(device):
+    config = dict(LAYERS[1]["config"])
+    layer = pa.nn.SerializedAttention(shrink_patch=not config.pop("enable_flash"), **config)
+
+    def forward(feat, grid_coord, offset, order):
+        return layer(feat, grid_coord, order, pa.ptr_from_offset(offset))
+
+    assert_layer_reproduces(layer, forward, LAYERS[1], device)
+
+
 def attention_with_the_bug_of_sptr(q, k, v, graph, scale):
     """Its weights' gradient reads the incoming one as (H, D, N), and is written as (H, E)."""
     row, col = pa.batch_from_ptr(graph.ptr, len(graph.index)), graph.index

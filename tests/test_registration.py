@@ -66,6 +66,9 @@ def test_opcheck_of_private_operator(name, device):
             xyz, xyz, ptr[1:], None, None, None, 0.5, 0, 3, True
         )
         pa.compat.index_mul_2d.float_forward(xyz[:2].clone(), xyz, xyz[:2], ptr % 9)
+        pa.nn.StratifiedAttention(3, 1, 1, 1).to(device)(
+            xyz, xyz, pa.stratified_graph(xyz, 1, ptr[:1])
+        )
         for operator in (
             "edge_table_dot",
             "edge_softmax",

@@ -55,6 +55,7 @@ Tensor bins_of_graph(const Points& queries, const Points& keys, IndexView ptr, I
   const Clouds<T> from = &queries == &keys ? to : checked_clouds<T>(device, queries);
   device.for_each(ptr.size,
                   [=] POINTATTN_KERNEL(int64_t i) { Device<target>::expect(is_boundary(ptr, i)); });
+  if (bins.stratified) return bins_of_edges<StratifiedBins>(device, from, to, ptr, index, bins);
   return bins_of_edges<PlainBins>(device, from, to, ptr, index, bins);
 }
 

@@ -45,6 +45,7 @@ struct BinSpec {
   double extent;
   double step;
   int rows;
+  bool stratified = false;  // whether they are rounded by Stratified Transformer's rule
 };
 
 struct BallSpec {

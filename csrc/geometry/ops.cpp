@@ -73,6 +73,16 @@ BinSpec checked_bins(const Checks& check, double extent, double step, double row
   return {extent, step, static_cast<int>(rows)};
 }
 
+BinSpec checked_stratified_bins(const Checks& check, const Points& points, double size,
+                                double step) {
+  check_length(check, points, "size", size);
+  check_length(check, points, "step", step);
+  const double span = 2 * size + 1e-4, half = std::rint((span - std::fmod(span, step)) / step);
+  BinSpec bins = checked_bins(check, 2 * size, step, 2 * half);
+  bins.stratified = true;
+  return bins;
+}
+
 // The largest squared distance whose root, as knn reports it, is within `radius`.
 template <typename T>
 double squared_limit(T radius) {
@@ -214,13 +224,19 @@ Groups stratified_graph(const Tensor& xyz, double size, const Tensor& samples,
   const Index far = check.index("samples", samples, "S", nullptr, 0, xyz.size(0));
   check.count("the number of samples", far.view.size);
   std::optional<BinSpec> bins;
-  if (step) {
-    check_length(check, points, "step", *step);
-    const double span = 2 * size + 1e-4, half = std::rint((span - std::fmod(span, *step)) / *step);
-    bins = checked_bins(check, 2 * size, *step, 2 * half);
-  }
+  if (step) bins = checked_stratified_bins(check, points, size, *step);
   return on_target([&](auto target) {
     return GridKernels<target>::stratified_graph(points, grid, far.view, bins);
+  });
+}
+
+Tensor bins_of(const Checks& check, const Points& rows, const Points& keys, const Tensor& ptr,
+               const Tensor& index, const BinSpec& bins) {
+  const Index cols = check.index("index", index, "E", nullptr, -1, keys.xyz.size(0));
+  check.shape("ptr", ptr, {rows.xyz.size(0) + 1}, &rows == &keys ? "xyz" : "queries");
+  const Index bounds = check.ptr("ptr", ptr, cols.view.size);
+  return on_target([&](auto target) {
+    return GridKernels<target>::relative_bins(rows, keys, bounds.view, cols.view, bins);
   });
 }
 
@@ -234,12 +250,16 @@ Tensor relative_bins(const Tensor& xyz, const Tensor& ptr, const Tensor& index, 
   check_length(check, keys, "extent", extent);
   check_length(check, keys, "step", step);
   const BinSpec bins = checked_bins(check, extent, step, std::rint(2 * extent / step));
-  const Index cols = check.index("index", index, "E", nullptr, -1, xyz.size(0));
-  check.shape("ptr", ptr, {rows.xyz.size(0) + 1}, queries ? "queries" : "xyz");
-  const Index bounds = check.ptr("ptr", ptr, cols.view.size);
-  return on_target([&](auto target) {
-    return GridKernels<target>::relative_bins(rows, keys, bounds.view, cols.view, bins);
-  });
+  return bins_of(check, rows, keys, ptr, index, bins);
+}
+
+// The rel that stratified_graph would give these edges.
+Tensor stratified_bins(const Tensor& xyz, const Tensor& ptr, const Tensor& index, double size,
+                       double step) {
+  const Checks check("_stratified_bins", "xyz", xyz);
+  const Points points = checked_points(check, xyz, std::nullopt);
+  const BinSpec bins = checked_stratified_bins(check, points, size, step);
+  return bins_of(check, points, points, ptr, index, bins);
 }
 
 const Operator kOperators[] = {
@@ -265,6 +285,8 @@ const Operator kOperators[] = {
     {"relative_bins(Tensor xyz, Tensor ptr, Tensor index, float extent, float step,"
      " Tensor? queries=None) -> Tensor",
      TORCH_BOX(&relative_bins)},
+    {"_stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor",
+     TORCH_BOX(&stratified_bins)},
 };
 
 }  // namespace

@@ -78,11 +78,6 @@ def with_apply(name: str, function: Callable[..., Any]) -> Any:
     return type(name, (), members | {"__doc__": f"``apply`` is ``{function.__name__}``."})
 
 
-def with_row(x: Tensor, value: float) -> Tensor:
-    """Append a row of ``value``, so that a minimum or maximum exists even if ``x`` is empty."""
-    return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])
-
-
 def expect(holds: Tensor, complaint: str) -> None:
     """Check values as the operators do: at once on the CPU, and by an assertion on a GPU."""
     if torch.compiler.is_compiling() or (

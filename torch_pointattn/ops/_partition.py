@@ -15,6 +15,7 @@ _voxel_windows = ops.voxel_windows.default
 _curve_windows = ops.curve_windows.default
 _stratified_graph = ops.stratified_graph.default
 _relative_bins = ops.relative_bins.default
+stratified_bins = ops._stratified_bins.default  # the rel of stratified_graph, for any edges
 
 _Origin = Tensor | Sequence[float] | float | None
 _Groups = tuple[Tensor, Tensor, Tensor]
@@ -201,7 +202,7 @@ def _fake_stratified_graph(
 register(_voxel_windows, fake=_fake_voxel_windows)
 register(_curve_windows, fake=lambda xyz, *_: _fake_windows(xyz, 3))
 register(_stratified_graph, fake=_fake_stratified_graph)
-register(
-    _relative_bins,
-    fake=lambda xyz, ptr, index, *_: xyz.new_empty(index.shape[0], 3, dtype=torch.int32),
-)
+for _op in (_relative_bins, stratified_bins):
+    register(
+        _op, fake=lambda xyz, ptr, index, *_: xyz.new_empty(index.shape[0], 3, dtype=torch.int32)
+    )

@@ -60,6 +60,11 @@ def batch_from_ptr(ptr: Tensor, num_points: int) -> Tensor:
     return _to_batch(ptr, num_points)
 
 
+def with_row(x: Tensor, value: float) -> Tensor:
+    """Append a row of ``value``, so that a minimum or maximum exists even if ``x`` is empty."""
+    return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])
+
+
 def read_count(value: Tensor) -> int:
     """Wait for a size that depends on the data. While tracing it is symbolic."""
     count: int = value.tolist()  # type: ignore[assignment]

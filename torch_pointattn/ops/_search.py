@@ -83,6 +83,8 @@ def farthest_point_sample(
 
 def is_sequence(value: Any) -> bool:
     """Tell a list, tuple, array or tensor of numbers from a single one."""
+    if isinstance(value, (int, float)):  # A traced number cannot be asked for attributes.
+        return False
     return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 

@@ -82,6 +82,7 @@ class Shares {
     double before = 0;
     for (int64_t w = 0; w + 1 < ptr_.size && before < high; ++w) {
       const int64_t begin = ptr_[w], size = ptr_[w + 1] - begin;
+      if (size == 0) continue;
       const auto queries_before = [&](double cut) -> int64_t {
         if (cut <= before) return 0;
         return whole || cut >= before + work(size) ? size : (cut - before) / work(size) * size;

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, with_apply, with_row
+from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._clouds import NO_DISTANCE, SEARCH_NAMES, clouds_and_queries, nearest
 from torch_pointattn.ops import _search
 from torch_pointattn.ops._arguments import check
-from torch_pointattn.ops._ptr import batch_from_ptr
+from torch_pointattn.ops._ptr import batch_from_ptr, with_row
 
 
 @adapter()

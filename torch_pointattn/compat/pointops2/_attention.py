@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, with_apply, with_row
+from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._edges import position_logits, weighted_values
 from torch_pointattn.ops._arguments import axes_first, check_shape, rows_of_edges
 from torch_pointattn.ops._edge import edge_dot, edge_table_dot
-from torch_pointattn.ops._ptr import read_count
+from torch_pointattn.ops._ptr import read_count, with_row
 from torch_pointattn.ops._registration import ops
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import expect, with_row
+from torch_pointattn.compat._adapter import expect
 from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
-from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, with_row
 from torch_pointattn.ops._windows import list_pairs
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, with_row
+from torch_pointattn.compat._adapter import adapter
 from torch_pointattn.compat.sptr._layout import (
     cell_ids,
     corner,
@@ -17,7 +17,7 @@ from torch_pointattn.compat.sptr._layout import (
     window_pairs,
 )
 from torch_pointattn.ops._arguments import BadArgumentError, check_shape
-from torch_pointattn.ops._ptr import read_count
+from torch_pointattn.ops._ptr import read_count, with_row
 from torch_pointattn.ops._softmax import edge_softmax
 
 

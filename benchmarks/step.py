@@ -1,0 +1,80 @@
+"""A training step of StratifiedUNet at its S3DIS sizes on the rooms, and its inference."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch._inductor.utils import fresh_cache
+
+import torch_pointattn as pa
+from benchmarks import measure
+from benchmarks.scans import load_scan
+
+CLASSES = 13
+
+
+def _seconds(call: measure.Call) -> str:
+    start = time.perf_counter()
+    call()
+    return f"{time.perf_counter() - start:.0f}"
+
+
+def report_step(data: Path, device: str, profile: bool) -> None:
+    """Print a table, or with ``profile`` the operators of a compiled step.
+
+    A GPU trains under float16 autocast with a gradient scaler, and the CPU in float32.
+    """
+    on_gpu = device == "cuda"
+    xyz, ptr = load_scan(data, "rooms", device)
+    inputs = torch.cat([xyz, torch.rand_like(xyz)], 1), xyz, ptr
+    labels = torch.randint(CLASSES, (len(xyz),), device=device)
+    model = pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=on_gpu)
+    autocast = torch.autocast(device, torch.float16, enabled=on_gpu)
+    timer = measure.eager_time if on_gpu else measure.wall_time
+
+    def training(network: Callable[..., Tensor]) -> measure.Call:
+        def step() -> None:
+            with autocast:
+                loss = torch.nn.functional.cross_entropy(network(*inputs), labels)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        return step
+
+    def report(name: str, call: measure.Call, build: str = "") -> None:
+        milliseconds, peak = measure.format_time(timer(call)), measure.peak_megabytes(call, device)
+        columns = {"Run": name, "ms": milliseconds, "Peak MB": f"{peak:.0f}", "Build, s": build}
+        measure.print_row(columns, with_header=name == "Step, eager")
+
+    if not profile:
+        report("Step, eager", training(model))
+    for tensor in inputs:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    compiled = training(torch.compile(model, fullgraph=True))
+    with fresh_cache():
+        build = _seconds(compiled)
+    if profile:
+        with torch.profiler.profile() as trace:
+            compiled()
+        order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+        print(trace.key_averages().table(sort_by=order, row_limit=30))
+        return
+    report("Step, compiled", compiled, build)
+
+    points = torch.export.Dim("points")
+    sizes = {0: points}, {0: points}, {0: torch.export.Dim("boundaries", min=3)}
+    with torch.no_grad(), autocast, tempfile.TemporaryDirectory() as folder:
+        report("Inference, eager", lambda: model.eval()(*inputs))
+        program, path = torch.export.export(model, inputs, dynamic_shapes=sizes), f"{folder}/a.pt2"
+        build = _seconds(
+            lambda: torch._inductor.aoti_compile_and_package(program, package_path=path)
+        )
+        package = torch._inductor.aoti_load_package(path)
+        report("Inference, AOTInductor", lambda: package(*inputs), build)

@@ -1,0 +1,16 @@
+"""Layers and a model, built on the operators. They load the legacy layers' state dicts."""
+
+from torch_pointattn.nn._serialized import SerializedAttention
+from torch_pointattn.nn._stages import Downsample, Upsample
+from torch_pointattn.nn._stratified import StratifiedAttention
+from torch_pointattn.nn._unet import StratifiedUNet
+from torch_pointattn.nn._windows import WindowAttention
+
+__all__ = [
+    "Downsample",
+    "SerializedAttention",
+    "StratifiedAttention",
+    "StratifiedUNet",
+    "Upsample",
+    "WindowAttention",
+]

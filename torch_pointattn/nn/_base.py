@@ -1,0 +1,62 @@
+"""What the layers share: the checks of their arguments, and the parameters of attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_pointattn.ops._arguments import BadArgumentError, check_shape
+
+KINDS = {"table_q": "query", "table_k": "key", "table_v": "value"}
+
+
+class Layer(nn.Module):
+    """A module whose errors begin with its name."""
+
+    def _require(self, holds: bool, complaint: str) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}: {complaint}")
+
+    def _require_positive(self, **values: float) -> None:
+        for name, value in values.items():
+            self._require(0 < value < math.inf, f"{name} must be positive, got {value}")
+
+    def _check(self, name: str, tensor: Any, shape: tuple[int | str, ...], like: Tensor) -> None:
+        try:
+            check_shape(name, tensor, shape, like)
+        except BadArgumentError as error:
+            raise RuntimeError(f"{type(self).__name__}: {error}") from None
+
+
+class Attention(Layer):
+    """The linear layers ``qkv``, read as (3, H, D), and ``proj``."""
+
+    def __init__(self, channels: int, num_heads: int, qkv_bias: bool) -> None:
+        super().__init__()
+        self._require_positive(channels=channels, num_heads=num_heads)
+        fits = channels % num_heads == 0
+        self._require(fits, f"num_heads must divide the {channels} channels, got {num_heads}")
+        self.num_heads = num_heads
+        self.qkv = nn.Linear(channels, 3 * channels, bias=qkv_bias)
+        self.proj = nn.Linear(channels, channels)
+
+    def _project(self, feat: Tensor) -> Tensor:
+        """Return (N, 3, H, D)."""
+        channels = self.proj.in_features
+        self._check("feat", feat, ("N", channels), feat)
+        return self.qkv(feat).unflatten(1, (3, self.num_heads, channels // self.num_heads))
+
+    def _add_tables(self, rows: int, axes: int) -> None:
+        """Add the three tables, with the names and the (L, H, D, A) layout of their checkpoints."""
+        shape = rows, self.num_heads, self.proj.in_features // self.num_heads, axes
+        for kind in KINDS.values():
+            table = nn.init.trunc_normal_(torch.empty(shape), std=0.02)
+            self.register_parameter(f"relative_pos_{kind}_table", nn.Parameter(table))
+
+    def _tables(self) -> dict[str, Any]:
+        """Return the tables as the operators take them; the copy serves backward too."""
+        return {
+            name: getattr(self, f"relative_pos_{kind}_table").permute(3, 0, 1, 2).contiguous()
+            for name, kind in KINDS.items()
+        }

@@ -1,0 +1,171 @@
+"""A Stratified Transformer for segmentation, with its geometry inside."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from torch_pointattn.nn._base import Layer
+from torch_pointattn.nn._stages import Downsample, Upsample
+from torch_pointattn.nn._stratified import StratifiedAttention
+from torch_pointattn.ops._graph import Graph
+from torch_pointattn.ops._partition import stratified_graph
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
+from torch_pointattn.ops._search import farthest_point_sample
+
+_STRIDE = 4
+
+_Samples = tuple[Tensor, Tensor]
+
+
+class _Block(nn.Module):
+    def __init__(self, attention: StratifiedAttention, hidden: int, drop_path: float) -> None:
+        super().__init__()
+        channels = attention.proj.in_features
+        self.norm1, self.attn, self.norm2 = (
+            nn.LayerNorm(channels),
+            attention,
+            nn.LayerNorm(channels),
+        )
+        self.mlp = nn.Sequential(
+            nn.Linear(channels, hidden), nn.GELU(), nn.Linear(hidden, channels)
+        )
+        self.drop_path = drop_path
+
+    def _drop(self, branch: Tensor) -> Tensor:
+        if not self.training or self.drop_path == 0:
+            return branch
+        return branch * nn.functional.dropout(branch.new_ones(branch.shape[0], 1), self.drop_path)
+
+    def forward(self, feat: Tensor, xyz: Tensor, graph: Graph) -> Tensor:
+        feat = feat + self._drop(self.attn(self.norm1(feat), xyz, graph))
+        return feat + self._drop(self.mlp(self.norm2(feat)))
+
+
+def _share(ptr: Tensor, stride: int) -> Tensor:
+    return (ptr.diff() + stride - 1) // stride
+
+
+def _first(counts: Tensor, ptr: Tensor) -> _Samples:
+    """Return the first ``counts`` rows of each cloud, and their boundaries."""
+    new_ptr = ptr_from_offset(counts.cumsum(0))
+    total = read_count(new_ptr[-1])
+    rows = torch.arange(total, device=ptr.device) + (ptr - new_ptr)[batch_from_ptr(new_ptr, total)]
+    return rows, new_ptr
+
+
+class StratifiedUNet(Layer):
+    """Map raw points and their features to logits. The defaults are the sizes for S3DIS.
+
+    Each stage keeps one farthest point in 4, and doubles the window and the bins. Its blocks
+    alternate between two graphs, plain and shifted. A cloud's logits do not depend on the other
+    clouds, and the whole model compiles and exports as one graph for any number of points.
+
+    Args:
+        in_channels: of the features.
+        num_classes: the logits of a point.
+        channels: of each stage.
+        depths: the blocks of each stage.
+        num_heads: of each stage.
+        window_size: the edge of the first stage's small windows, in the unit of ``xyz``.
+        quant_size: the width of a bin of its tables.
+        key_stride: one farthest point in so many is also a key in the windows of twice the edge.
+        mlp_ratio: the hidden channels of a block, as a multiple of its own.
+        drop_path: how often the last block skips a branch for a point in training. The rate rises
+            evenly from 0 in the first.
+
+    Example:
+        >>> model = StratifiedUNet(6, 13, channels=(16, 32), depths=(2, 2), num_heads=(1, 2))
+        >>> model(torch.randn(100, 6), torch.rand(100, 3), torch.tensor([0, 70, 100])).shape
+        torch.Size([100, 13])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        channels: Sequence[int] = (48, 96, 192, 384),
+        depths: Sequence[int] = (2, 2, 6, 2),
+        num_heads: Sequence[int] = (3, 6, 12, 24),
+        window_size: float = 0.16,
+        quant_size: float = 0.01,
+        key_stride: int = 4,
+        mlp_ratio: float = 4.0,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        counts = [len(channels), len(depths), len(num_heads)]
+        fits = min(counts) == max(counts) > 0
+        self._require(fits, f"channels, depths and num_heads must be equally long, got {counts}")
+        self._require_positive(depths=min(depths), key_stride=key_stride, mlp_ratio=mlp_ratio)
+        self._require(0 <= drop_path < 1, f"drop_path must be in [0, 1), got {drop_path}")
+        self.in_channels, self.key_stride = in_channels, key_stride
+        self.sizes = [(window_size * 2**i, quant_size * 2**i) for i in range(len(depths))]
+
+        def perceptron(inputs: int, outputs: int) -> nn.Module:
+            first, last = nn.Linear(inputs, channels[0]), nn.Linear(channels[0], outputs)
+            return nn.Sequential(first, nn.LayerNorm(channels[0]), nn.GELU(), last)
+
+        rates = (drop_path * i / max(sum(depths) - 1, 1) for i in range(sum(depths)))
+        self.stem = perceptron(in_channels, channels[0])
+        self.stages = nn.ModuleList(
+            nn.ModuleList(
+                _Block(
+                    StratifiedAttention(width, heads, *size), int(width * mlp_ratio), next(rates)
+                )
+                for _ in range(depth)
+            )
+            for width, depth, heads, size in zip(
+                channels, depths, num_heads, self.sizes, strict=True
+            )
+        )
+        joints = list(pairwise(channels))
+        self.down = nn.ModuleList(Downsample(fine, coarse) for fine, coarse in joints)
+        self.up = nn.ModuleList(Upsample(coarse, fine) for fine, coarse in joints)
+        self.head = perceptron(channels[0], num_classes)
+
+    def forward(self, feat: Tensor, xyz: Tensor, ptr: Tensor | None = None) -> Tensor:
+        """Return (N, num_classes) logits for (N, in_channels) ``feat`` at (N, 3) ``xyz``.
+
+        ``ptr`` holds the boundaries of the clouds; by default there is one.
+        """
+        self._check("feat", feat, ("N", self.in_channels), feat)
+        self._check("xyz", xyz, (feat.shape[0], 3), feat)
+        ptr = torch.arange(2, device=xyz.device) * xyz.shape[0] if ptr is None else ptr
+        feat, skips = self.stem(feat), []
+        for i in range(len(self.stages)):
+            keys, kept = self._sample(xyz, ptr, is_first=i == 0)
+            blocks, (size, step) = self.stages[i], self.sizes[i]
+            assert isinstance(blocks, nn.ModuleList)
+            graphs = [
+                stratified_graph(xyz, size, keys, ptr, shift=shift, step=step)
+                for shift in (0.0, 0.5)[: len(blocks)]
+            ]
+            for j, block in enumerate(blocks):
+                feat = block(feat, xyz, graphs[j % 2])
+            if i < len(self.down):
+                skips.append((feat, xyz, ptr))
+                feat, xyz, ptr = self.down[i](feat, xyz, ptr, samples=kept)
+        for i in reversed(range(len(skips))):
+            feat = self.up[i](feat, xyz, ptr, *skips[i])
+            _, xyz, ptr = skips[i]
+        return self.head(feat)
+
+    def _sample(self, xyz: Tensor, ptr: Tensor, is_first: bool) -> tuple[Tensor, _Samples]:
+        """Return a stage's sparse keys, and the points of the next.
+
+        Farthest samples begin with every smaller set of them, and are their own farthest samples in
+        the same order. So only the first stage searches.
+        """
+        fewer, more = max(self.key_stride, _STRIDE), min(self.key_stride, _STRIDE)
+        if is_first:
+            many = farthest_point_sample(xyz, ptr, ratio=1 / more)
+        else:
+            many = _first(_share(ptr, more), ptr)
+        if fewer == more:
+            return many[0], many
+        rows, few_ptr = _first(_share(ptr, fewer), many[1])
+        few = many[0][rows], few_ptr
+        return (few[0], many) if fewer == self.key_stride else (many[0], few)
