@@ -18,7 +18,7 @@ test: build
 bench: build .venv/peers
 	$(VENV) -m benchmarks $(ARGS)
 
-NATIVE = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+NATIVE = $(shell find csrc examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 CLANG_FORMAT = $(VENV) -c 'import clang_format; clang_format.clang_format()'
 
 lint: .venv/linters

@@ -1,53 +1,43 @@
-"""The demo, end to end."""
+"""The demo end to end, and its package in a C++ program."""
 
 import re
+import subprocess
+import sys
 
-import numpy as np
-import pytest
+import torch
+from PIL import Image
 
-from examples.neighbors import prepare
-from examples.network import GroundNet
-from examples.scenes import isprs_split
-from tests.process import run_python
+from examples.command import load_network
+from examples.scenes import generate
+from tests.process import ROOT, run_python
+from torch_pointattn._libraries import CPU_LIBRARY
 
 
-def test_learns_and_exports(device):
-    result = run_python("-m", "examples.demo", "--device", device, "--steps", 80)
+def test_learns_exports_and_runs_without_python(device, tmp_path):
+    options = "--device", device, "--steps", 80, "--output", tmp_path
+    result = run_python("-m", "examples.demo", *options)
     assert result.returncode == 0, result.stderr
     accuracy, baseline = re.search(r"accuracy: (.*)%;.*: (.*)%", result.stdout).groups()
     assert float(accuracy) > 95 > float(baseline) + 10
     assert float(re.search(r"and eager: (.*)", result.stdout)[1]) < 1e-3
+    assert len(Image.open(tmp_path / "ground.png").getcolors(1 << 16)) > 20
 
+    program = tmp_path / "run_package"
+    settings = f"PYTHON={sys.executable}", f"OUTPUT={program}"
+    subprocess.run(["make", "-C", ROOT / "examples", *settings], check=True)
+    assert "libpython" not in subprocess.check_output(["ldd", program], text=True)
 
-def arrays(*names, points=4):
-    xyz = np.arange(3 * points).reshape(points, 3) / 8 + [5e5, 5.4e6, 300]
-    parts = {"xyz": xyz, "ground": np.arange(points) % 2 == 0}
-    return {f"{name}_{key}": value for name in names for key, value in parts.items()}
+    def run(text):
+        command = program, tmp_path / "ground.pt2", CPU_LIBRARY.parent
+        return subprocess.run(command, input=text, capture_output=True, text=True)
 
-
-def test_tiny_survey_keeps_its_precision(tmp_path):
-    np.savez(tmp_path / "scan.npz", **arrays("samp11", "samp12"))
-    (training,), (held_out,) = isprs_split(tmp_path / "scan.npz")
-    assert (training.name, held_out.name) == ("samp11", "samp12")
-    assert (training.xyz.diff(dim=0) == 3 / 8).all()
-    assert GroundNet()(*prepare(training.xyz)).isfinite().tolist() == [True] * 4
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (None, "is missing"),
-        (b"PK\x03\x04", "is not a whole .npz file"),
-        (arrays("samp11"), "must hold some of samp11"),
-        ({"samp11_xyz": np.zeros((4, 3))}, r"samp11_xyz must be \(N, 3\) beside"),
-        (arrays("samp11") | {"samp11_xyz": np.full((4, 3), np.nan)}, "must be finite"),
-    ],
-)
-def test_bad_file(tmp_path, content, message):
-    path = tmp_path / "scan.npz"
-    if isinstance(content, dict):
-        np.savez(path, **content)
-    elif content:
-        path.write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        isprs_split(path)
+    network = load_network(tmp_path / "ground.pt", device)
+    for points in (1, 2, 1500):
+        survey = generate(7, 40).xyz[:points].double() + torch.tensor([5e5, 5.4e6, 300])
+        result = run("".join("{} {} {}\n".format(*row) for row in survey.tolist()))
+        assert result.returncode == 0, result.stderr
+        xyz, ptr = (survey - survey.mean(0)).float(), torch.tensor([0, points])
+        actual = torch.tensor([float(line) for line in result.stdout.split()])
+        expected = network(xyz.to(device), ptr.to(device)).cpu()
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert run("1 2\n").stderr == "error: the input must be lines of three numbers, x y z\n"

@@ -1,1 +1,1 @@
-"""The demo: ``python -m examples.demo``."""
+"""A ground classifier for airborne LiDAR: ``demo``, or ``train``, ``classify`` and ``export``."""

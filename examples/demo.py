@@ -1,107 +1,86 @@
-"""Train a small point-attention network to tell ground from objects, export it, and score it."""
+"""Train a small Stratified U-Net to tell ground from objects, export it, and score the package."""
 
-import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import torch._inductor.codecache  # PyTorch 2.10 fails to load a package without it
 from torch import Tensor
-from torch.export import Dim
-from tqdm import tqdm
 
-import torch_pointattn as pa
-from examples.neighbors import prepare
-from examples.network import GroundNet
-from examples.scenes import Scene, generated_split, isprs_split
+from examples import command
+from examples.blocks import Network, predict
+from examples.export import export
+from examples.files import FileError, blaming, check_new, read_scenes
+from examples.picture import draw
+from examples.scenes import Scene, generated_split
+from examples.train import STEPS, train
 
-Inputs = tuple[Tensor, pa.Graph]
-Example = tuple[Scene, Inputs]
-
-
-def train(model: GroundNet, examples: list[Example], steps: int) -> None:
-    """Take one scene a step; a single compiled graph serves all their sizes."""
-    for _, (features, graph) in examples:
-        for tensor in (features, graph.ptr, graph.index, graph.rel):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    compiled = torch.compile(model, fullgraph=True)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
-    progress = tqdm(range(steps), "Training (the first step compiles)", mininterval=0.5)
-    for step in progress:
-        scene, inputs = examples[step % len(examples)]
-        logits = compiled(*inputs)
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, scene.ground.to(logits))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+ISPRS_TRAINING = ("samp11", "samp21", "samp23", "samp31", "samp41", "samp51", "samp53", "samp61")
+GENERATED_STEPS = 400
 
 
-def export(model: GroundNet, inputs: Inputs, path: Path) -> None:
-    """Write an AOTInductor package that takes any number of points and edges."""
-    points, edges = Dim("points", min=2), Dim("edges")
-    sizes = {0: points}, [{0: points + 1}, {0: edges}, {0: edges}]
-    program = torch.export.export(model, inputs, dynamic_shapes=sizes)
-    torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+def isprs_split(path: Path) -> tuple[list[Scene], list[Scene]]:
+    """Return the ISPRS filter test's samples for training, and the rest."""
+    scenes = read_scenes(path)
+    training = [scene for scene in scenes if scene.name in ISPRS_TRAINING]
+    held_out = [scene for scene in scenes if scene.name not in ISPRS_TRAINING]
+    if not training or not held_out:
+        raise FileError(
+            f"{path} must hold some of {', '.join(ISPRS_TRAINING)} and other samples; "
+            "examples.train takes any scan"
+        )
+    return training, held_out
 
 
 def score(
-    package: Callable[..., Tensor], model: GroundNet, examples: list[Example], majority: bool
-) -> None:
-    """Print the package's accuracy beside that of always answering ``majority``."""
-    print(f"\n{'Held out':<12}{'points':>8}{'accuracy':>10}{'majority':>10}{'from eager':>12}")
-    accuracies, baselines, differences = [], [], []
-    for scene, inputs in examples:
-        logits = package(*inputs)
-        accuracies.append(((logits.cpu() > 0) == scene.ground).float().mean().item())
-        baselines.append((scene.ground == majority).float().mean().item())
-        differences.append((logits - model(*inputs)).abs().max().item())
-        figures = f"{accuracies[-1]:>10.1%}{baselines[-1]:>10.1%}{differences[-1]:>12.1e}"
-        print(f"{scene.name:<12}{len(logits):>8}{figures}")
+    package: Network, network: Network, scenes: Sequence[Scene], majority: bool, device: str
+) -> list[Tensor]:
+    """Print the package's errors beside those of ``majority``, and return its answers."""
+    lines, errors, baselines, differences, answers = [], [], [], [], []
+    for scene in scenes:
+        logits, eager = (predict(f, scene.xyz, device, scene.name) for f in (package, network))
+        answers.append(logits > 0)
+        errors.append((answers[-1] != scene.ground).float().mean().item())
+        baselines.append((scene.ground != majority).float().mean().item())
+        differences.append((logits - eager).abs().max().item())
+        lines.append(f"{scene.name:<12}{len(logits):>8}{errors[-1]:>13.2%}{baselines[-1]:>10.1%}")
+    print(f"\n{'Held out':<12}{'points':>8}{'total error':>13}{'majority':>10}", *lines, sep="\n")
     print(
-        f"\nHeld-out accuracy: {sum(accuracies) / len(examples):.1%}; always answering "
-        f"{'ground' if majority else 'object'}: {sum(baselines) / len(examples):.1%}"
+        f"\nHeld-out accuracy: {1 - sum(errors) / len(scenes):.2%}; always answering "
+        f"{'ground' if majority else 'object'}: {1 - sum(baselines) / len(scenes):.1%}"
     )
     print(f"Largest difference between the package's logits and eager: {max(differences):.1e}")
+    return answers
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = command.new_parser("demo", __doc__)
     parser.add_argument("data", nargs="?", type=Path, help="isprs_ground.npz (default: generated)")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
-    parser.add_argument("--steps", type=int, default=400, help="training steps (default: 400)")
-    options = parser.parse_args()
-    if options.steps < 10:
-        parser.error(f"--steps must be at least 10, got {options.steps}")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU and a PyTorch with CUDA")
-    try:
-        scenes = isprs_split(options.data) if options.data else generated_split()
-    except ValueError as error:
-        parser.error(str(error))
+    defaults = f"default: {GENERATED_STEPS}, or {STEPS} with data"
+    parser.add_argument("--steps", type=command.positive, help=defaults)
+    parser.add_argument("--compile", action="store_true", help="train under torch.compile")
+    parser.add_argument("--output", type=Path, help="a folder for the checkpoint and the results")
+    options, start = parser.parse_args(), time.perf_counter()
+    training, held_out = isprs_split(options.data) if options.data else generated_split()
+    steps = options.steps or (STEPS if options.data else GENERATED_STEPS)
+    majority = bool(torch.cat([scene.ground for scene in training]).float().mean() > 0.5)
 
-    start = time.perf_counter()
-    torch.manual_seed(0)
-    training, held_out = (
-        [(scene, prepare(scene.xyz.to(options.device))) for scene in tqdm(part, "Neighbours")]
-        for part in scenes
-    )
-    model = GroundNet().to(options.device)
-    train(model, training, options.steps)
-    majority = bool(torch.cat([scene.ground for scene, _ in training]).float().mean() > 0.5)
-
-    scene, inputs = training[0]
-    print(f"Exporting to AOTInductor, traced on {len(scene.xyz)} points", flush=True)
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        path = Path(folder, "ground.pt2")
-        export(model.eval(), inputs, path)
-        score(torch._inductor.aoti_load_package(str(path)), model, held_out, majority)
-    print(f"Done on {options.device} in {time.perf_counter() - start:.0f} s")
+    folder = options.output or Path(tempfile.mkdtemp(prefix="ground-"))
+    with blaming(folder, "cannot be made"):
+        folder.mkdir(parents=True, exist_ok=True)
+    package, picture = folder / "ground.pt2", folder / "ground.png"
+    for path in (package, picture):
+        check_new(path)
+    print(f"If this is interrupted, go on with --output {folder}", flush=True)
+    network = train(training, folder / "ground.pt", options.device, steps, compiled=options.compile)
+    print("Exporting to AOTInductor", flush=True)
+    export(network, package, options.device)
+    loaded = torch._inductor.aoti_load_package(str(package))
+    draw(held_out[0], score(loaded, network, held_out, majority, options.device)[0], picture)
+    print(f"Done on {options.device} in {time.perf_counter() - start:.0f} s; see {picture}")
 
 
 if __name__ == "__main__":
-    main()
+    command.run(main)

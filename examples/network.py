@@ -1,42 +1,68 @@
-"""A small point transformer built on ``neighbor_attention``."""
+"""A small Stratified U-Net that takes raw points, and the features that it starts from."""
 
 import torch
 from torch import Tensor, nn
 
 import torch_pointattn as pa
-from examples.neighbors import AXES, NUM_FEATURES, TABLE_ROWS
 
-HEADS, CHANNELS = 2, 16
-WIDTH = HEADS * CHANNELS
+NEAREST = 8
+CELLS = (2.0, 5.0, 12.0, 30.0)  # metres
+FLATTEN = 0.5  # Attention sees heights times this, so that a window holds a roof and its street.
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.table_q = nn.Parameter(0.1 * torch.randn(AXES, TABLE_ROWS, HEADS, CHANNELS))
-        self.table_v = nn.Parameter(0.1 * torch.randn(AXES, TABLE_ROWS, HEADS, CHANNELS))
-        self.mix = nn.Sequential(
-            nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
-        )
+def _lowest_per_cell(on_map: Tensor, z: Tensor, ptr: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    """Return these points, and their ptr."""
+    cells = pa.voxel_windows(on_map, size, ptr)
+    _, lowest = torch.ops.torch_pointattn.pool(-z, cells.ptr, cells.order, "max")
+    cloud = pa.batch_from_ptr(ptr, z.shape[0])[lowest]
+    return lowest, pa.ptr_from_batch(cloud, ptr.shape[0] - 1)
 
-    def forward(self, x: Tensor, graph: pa.Graph) -> Tensor:
-        q, k, v = self.qkv(x).view(-1, 3, HEADS, CHANNELS).unbind(1)
-        out = pa.neighbor_attention(q, k, v, graph, table_q=self.table_q, table_v=self.table_v)
-        return x + self.mix(x + out.flatten(1))
+
+def _describe(xyz: Tensor, others: Tensor, near: Tensor) -> Tensor:
+    """Return the heights above the neighbours and above their plane, its slope, and their spread."""
+    apart = (xyz[:, None] - pa.group(others, near)) * (near >= 0)[..., None]
+    centre = apart.mean(1)
+    x, y, z = (apart - centre[:, None]).unbind(2)
+    xx, xy, yy, xz, yz = ((a * b).mean(1) for a, b in ((x, x), (x, y), (y, y), (x, z), (y, z)))
+    spread = xx + yy
+    xx, yy = xx + 0.01 * spread + 1e-3, yy + 0.01 * spread + 1e-3  # Points may lie on a line.
+    slope = torch.stack([yy * xz - xy * yz, xx * yz - xy * xz], 1) / (xx * yy - xy * xy)[:, None]
+    above_plane = centre[:, 2] - (slope * centre[:, :2]).sum(1)
+    summary = torch.stack([above_plane, slope.norm(dim=1), spread.sqrt() / 8], 1)
+    return (3 * torch.cat([apart[..., 2].sort(1).values, summary], 1)).asinh() / 2
+
+
+def features(xyz: Tensor, ptr: Tensor) -> Tensor:
+    """Compare each point with its nearest on the map, and with the lowest of nearby cells.
+
+    Those are mostly ground, so even the middle of a large roof sees how high it is.
+    """
+    on_map = nn.functional.pad(xyz[:, :2], (0, 1))
+    parts = [_describe(xyz, xyz, pa.knn(on_map, NEAREST + 1, ptr)[0][:, 1:])]
+    for size in CELLS:
+        lowest, lowest_ptr = _lowest_per_cell(on_map, xyz[:, 2], ptr, size)
+        near, _ = pa.knn(on_map[lowest], NEAREST, lowest_ptr, queries=on_map, query_ptr=ptr)
+        parts.append(_describe(xyz, xyz[lowest], near))
+    return torch.cat(parts, 1)
 
 
 class GroundNet(nn.Module):
-    """Maps the result of ``neighbors.prepare`` to a logit per point, positive for ground."""
+    """Maps (N, 3) points in metres and their ``ptr`` to logits, which are positive for ground."""
 
-    def __init__(self, depth: int = 2) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.embed = nn.Linear(NUM_FEATURES, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(depth))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 1))
+        self.unet = pa.nn.StratifiedUNet(
+            (NEAREST + 3) * (1 + len(CELLS)),
+            1,
+            channels=(32, 48, 64),
+            depths=(2, 2, 2),
+            num_heads=(2, 3, 4),
+            window_size=6.0,
+            quant_size=0.75,
+            key_stride=8,
+            mlp_ratio=2,
+        )
 
-    def forward(self, features: Tensor, graph: pa.Graph) -> Tensor:
-        x = self.embed(features)
-        for block in self.blocks:
-            x = block(x, graph)
-        return self.head(x).squeeze(1)
+    def forward(self, xyz: Tensor, ptr: Tensor) -> Tensor:
+        flattened = torch.cat([xyz[:, :2], FLATTEN * xyz[:, 2:]], 1)
+        return self.unet(features(xyz, ptr), flattened, ptr).squeeze(1)

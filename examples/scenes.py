@@ -1,22 +1,17 @@
-"""Airborne scans with a ground label per point: generated ones, and the ISPRS filter test's."""
+"""Airborne scans with a ground label per point, and a generator of such scans."""
 
 import math
-import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
-
-ISPRS_TRAINING = ("samp11", "samp21", "samp23", "samp31", "samp41", "samp51", "samp53", "samp61")
 
 
 @dataclass(frozen=True)
 class Scene:
     name: str
     xyz: Tensor  # (N, 3) float32, in metres, near the origin
-    ground: Tensor  # (N,) bool
+    ground: Tensor  # (N,) bool; all false where a file has no labels
 
 
 def generate(seed: int, side: float) -> Scene:
@@ -51,24 +46,3 @@ def generate(seed: int, side: float) -> Scene:
 def generated_split() -> tuple[list[Scene], list[Scene]]:
     """Return scenes for training, and one of another size for scoring."""
     return [generate(seed, side=80 + 2 * seed) for seed in range(8)], [generate(100, side=120)]
-
-
-def isprs_split(path: Path) -> tuple[list[Scene], list[Scene]]:
-    """Read ``sampNN_xyz`` and ``sampNN_ground`` arrays; return those for training and the rest."""
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} {'is not a whole .npz file' if path.exists() else 'is missing'}")
-    scenes = []
-    with np.load(path) as arrays:
-        for name in sorted(key.removesuffix("_xyz") for key in arrays if key.endswith("_xyz")):
-            xyz, ground = arrays[f"{name}_xyz"].astype(np.float64), arrays.get(f"{name}_ground")
-            if ground is None or xyz.shape != (ground.size, 3) or ground.size < 2:
-                raise ValueError(f"{path}: {name}_xyz must be (N, 3) beside (N,) {name}_ground")
-            if not np.isfinite(xyz).all():
-                raise ValueError(f"{path}: {name}_xyz must be finite")
-            centred = torch.from_numpy(xyz - xyz.mean(0)).float()  # UTM is too large for float32
-            scenes.append(Scene(name, centred, torch.from_numpy(ground).bool().flatten()))
-    training = [scene for scene in scenes if scene.name in ISPRS_TRAINING]
-    held_out = [scene for scene in scenes if scene.name not in ISPRS_TRAINING]
-    if not training or not held_out:
-        raise ValueError(f"{path} must hold some of {', '.join(ISPRS_TRAINING)} and other samples")
-    return training, held_out

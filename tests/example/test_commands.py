@@ -1,0 +1,74 @@
+"""Training across an interruption and across processes, and classifying a file."""
+
+import numpy as np
+import pytest
+import torch
+
+from examples import train
+from examples.command import read_checkpoint
+from examples.files import FileError, read_scenes
+from examples.scenes import generate
+from tests.example.test_files import write_las
+from tests.process import run_python
+from tests.samples import assert_matches
+
+SCENES = [generate(0, 20), generate(1, 33)]
+
+
+def test_training_goes_on_after_an_interruption(tmp_path, monkeypatch):
+    whole, crop = train.train(SCENES, tmp_path / "whole.pt", "cpu", steps=5), train._crop
+
+    def interrupt(scenes, seed):
+        if seed == 3 * train.BATCH:
+            raise KeyboardInterrupt
+        return crop(scenes, seed)
+
+    monkeypatch.setattr(train, "SAVE_EVERY", 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(train, "_crop", interrupt)
+        train.train(SCENES, tmp_path / "cut.pt", "cpu", steps=5)
+    assert read_checkpoint(tmp_path / "cut.pt")["step"] == 2
+    resumed = train.train(SCENES, tmp_path / "cut.pt", "cpu", steps=5)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
+
+
+def test_no_other_file_is_taken_for_the_checkpoint(tmp_path):
+    train.train(SCENES, tmp_path / "a.pt", "cpu", steps=1)
+    with pytest.raises(FileError, match="is of a run with other steps and scans"):
+        train.train(SCENES[:1], tmp_path / "a.pt", "cpu", steps=2)
+    (tmp_path / "b.pt").write_bytes((tmp_path / "a.pt").read_bytes()[:999])
+    with pytest.raises(FileError, match="is no whole checkpoint"):
+        train.train(SCENES, tmp_path / "b.pt", "cpu", steps=1)
+
+
+def test_two_processes_find_the_gradients_of_one(tmp_path):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    paths = [tmp_path / f"{number}.npz" for number in range(2)]
+    for path, scene in zip(paths, SCENES, strict=True):
+        np.savez(path, xyz=scene.xyz, ground=scene.ground)
+    scenes = [scene for path in paths for scene in read_scenes(path)]
+    sizes = [len(train._crop(scenes, seed)[0]) for seed in range(3)]
+    assert sizes[0] + sizes[2] != sizes[1]
+    train.train(scenes, tmp_path / "one.pt", "cpu", steps=1, batch=3)
+
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    options = "--checkpoint", tmp_path / "two.pt", "--device=cpu", "--steps=1", "--batch=3"
+    result = run_python(*torchrun, "--nproc-per-node=2", "-m", "examples.train", *paths, *options)
+    assert result.returncode == 0, result.stderr
+    states = (read_checkpoint(tmp_path / f"{n}.pt")["optimizer"]["state"] for n in ("two", "one"))
+    assert_matches(*([p["exp_avg"] for p in state.values()] for state in states), torch.float32)
+
+
+def test_trains_on_and_classifies_a_laz_file(tmp_path, device):
+    source, target, picture = (tmp_path / name for name in ("a.laz", "b.laz", "b.png"))
+    write_las(source, SCENES[1])
+    options = "--checkpoint", tmp_path / "a.pt", "--device", device
+    assert run_python("-m", "examples.train", source, *options, "--steps=40").returncode == 0
+    result = run_python("-m", "examples.classify", source, target, *options, "--picture", picture)
+    assert result.returncode == 0, result.stderr
+    error = (read_scenes(target)[0].ground != SCENES[1].ground).float().mean()
+    assert error < 0.05 and f"total error {error:.2%}" in result.stdout
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    result = run_python("-m", "examples.classify", source, source, *options)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr == f"error: {source} exists already; name a new file\n"

@@ -1,0 +1,150 @@
+"""Reading scans, and writing their classified copies."""
+
+import numpy as np
+import pytest
+import torch
+
+from examples import blocks, files
+from examples.demo import isprs_split
+from examples.files import FileError, read_scenes, write_classified
+from examples.scenes import generate
+
+SURVEY = np.array([5e5, 5.4e6, 300])
+WKT = 'PROJCS["WGS 84 / UTM zone 32N"]'
+
+
+def write_las(path, scene, point_format=6):
+    """Its attributes are random bits, and LAS 1.4 has its coordinate system after the points."""
+    laspy = pytest.importorskip("laspy")
+    header = laspy.LasHeader(
+        point_format=point_format, version="1.4" if point_format > 5 else "1.2"
+    )
+    header.offsets, header.scales = SURVEY, [0.001] * 3
+    header.add_extra_dim(laspy.ExtraBytesParams("echo", np.uint16))
+    bits = np.random.default_rng(0).bytes(len(scene.xyz) * header.point_format.size)
+    points = laspy.PackedPointRecord.from_buffer(bytearray(bits), header.point_format)
+    las = laspy.LasData(header, points)
+    las.xyz = scene.xyz.double().numpy() + SURVEY
+    las.classification = np.where(scene.ground, 2, np.resize([0, 1, 6], len(scene.xyz)))
+    system = laspy.vlrs.known.WktCoordinateSystemVlr(WKT)
+    if point_format > 5:
+        las.header.global_encoding.wkt, las.evlrs = True, laspy.vlrs.vlrlist.VLRList([system])
+    else:
+        las.vlrs.append(system)
+    las.write(path)
+    return laspy
+
+
+@pytest.mark.parametrize("point_format", [3, 6])
+@pytest.mark.parametrize(("old", "new"), [("las", "las"), ("laz", "LAS"), ("las", "laz")])
+def test_las_copy_keeps_all_else(old, new, point_format, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK", 150)
+    scene, source, target = generate(0, 20), tmp_path / f"a.{old}", tmp_path / f"b.{new}"
+    laspy, before = write_las(source, scene, point_format), source.read_bytes()
+    (read,) = read_scenes(source)
+    torch.testing.assert_close(read.xyz.diff(dim=0), scene.xyz.diff(dim=0), atol=2e-3, rtol=0)
+    assert torch.equal(read.ground, scene.ground)
+
+    ground = scene.ground.roll(1)
+    write_classified(source, target, [ground])
+    assert source.read_bytes() == before
+    assert sorted(tmp_path.iterdir()) == [source, target]
+    a, b = laspy.read(source), laspy.read(target)
+    assert b.header.are_points_compressed == (new == "laz")
+    assert [r.string for r in [*b.vlrs, *(b.evlrs or [])] if hasattr(r, "string")] == [WKT]
+    for field in ("offsets", "scales", "mins", "maxs", "version", "point_format", "creation_date"):
+        assert np.array_equal(getattr(a.header, field), getattr(b.header, field))
+    assert a.header.global_encoding.value == b.header.global_encoding.value
+    a.classification = np.where(ground, 2, np.where(np.array(a.classification) == 6, 6, 1))
+    assert a.points.array.tobytes() == b.points.array.tobytes()
+
+
+def arrays(*names, points=4):
+    xyz = np.arange(3 * points).reshape(points, 3) / 8 + SURVEY
+    parts = {"xyz": xyz, "ground": np.arange(points) % 2 == 0}
+    return {f"{name}_{key}": value for name in names for key, value in parts.items()}
+
+
+def test_npz_keeps_its_precision_and_its_arrays(tmp_path):
+    source, target, content = tmp_path / "a.npz", tmp_path / "b.npz", arrays("samp12", "samp11")
+    np.savez(source, note=np.array("kept"), **content)
+    (training,), (held_out,) = isprs_split(source)
+    assert (training.name, held_out.name) == ("samp11", "samp12")
+    assert (training.xyz.diff(dim=0) == 3 / 8).all()
+    write_classified(source, target, [training.ground, ~held_out.ground])
+    content |= {"note": "kept", "samp11_predicted_ground": content["samp11_ground"]}
+    content["samp12_predicted_ground"] = ~content["samp12_ground"]
+    with np.load(target) as written:
+        np.testing.assert_equal(dict(written), content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"1.0 2.0 3.0\n", "is of an unknown format"),
+        (b"PK\x03\x04", "is truncated or damaged"),
+        ({"points": np.zeros((4, 3))}, "holds no array named xyz"),
+        ({"xyz": np.zeros((4, 2))}, r"xyz must be \(N, 3\) numbers, got \(4, 2\)"),
+        (arrays("a", points=0), "a_xyz holds no points"),
+        (arrays("a") | {"a_ground": np.zeros(3)}, r"a_ground must be \(4,\), got \(3,\)"),
+        ({"xyz": np.array([[0, 0, 0], [0, np.nan, 0]])}, "coordinates of scan must be finite"),
+        (arrays("samp11"), "must hold some of samp11"),
+    ],
+)
+def test_bad_file(tmp_path, content, message):
+    path = tmp_path / "scan.npz"
+    if isinstance(content, dict):
+        np.savez(path, **content)
+    elif content is not None:
+        path.write_bytes(content)
+    with pytest.raises(FileError, match=f"^{path}.*{message}.*$"):
+        isprs_split(path)
+
+
+@pytest.mark.parametrize("point_format", [3, 6])
+@pytest.mark.parametrize("suffix", ["las", "laz"])
+@pytest.mark.parametrize("kept", [6, 240, 500, 5000, -70, -1])
+def test_truncated_las(kept, suffix, point_format, tmp_path):
+    path = tmp_path / f"scan.{suffix}"
+    write_las(path, generate(0, 20), point_format)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(FileError, match=f"^{path} is truncated.*$"):
+        read_scenes(path)
+
+
+def test_las_without_points(tmp_path):
+    pytest.importorskip("laspy").create().write(tmp_path / "scan.las")
+    with pytest.raises(FileError, match="holds no points"):
+        read_scenes(tmp_path / "scan.las")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a.npz", "exists already"),
+        ("link.npz", "exists already"),
+        ("b.las", "must end in .npz"),
+        ("nowhere/b.npz", "there is no folder"),
+    ],
+)
+def test_bad_target(name, message, tmp_path):
+    np.savez(tmp_path / "a.npz", **arrays("a"))
+    (tmp_path / "link.npz").symlink_to("a.npz")
+    with pytest.raises(FileError, match=message):
+        write_classified(tmp_path / "a.npz", tmp_path / name, [torch.ones(4, dtype=torch.bool)])
+
+
+def test_blocks_overlap_and_each_point_has_one_owner():
+    torch.manual_seed(0)
+    xyz = torch.cat([(torch.rand(9000, 3) * 100).round() * 5 - 160, torch.tensor([[1e7, -1e7, 0]])])
+    owners = torch.zeros(len(xyz))
+    for points, is_own in blocks.blocks(xyz):
+        owners[points[is_own]] += 1
+        reach = torch.cdist(xyz[points[is_own], :2], xyz[:, :2], torch.inf).amin(0)
+        assert set(torch.where(reach <= blocks.MARGIN)[0].tolist()) <= set(points.tolist())
+        assert (xyz[points].amax(0) - xyz[points].amin(0))[:2].max() <= 160 + 2 * blocks.MARGIN
+    assert (owners == 1).all()
+    crowded = xyz.repeat(3, 1)
+    assert torch.equal(blocks.predict(lambda x, _: x.sum(1), crowded, "cpu", ""), crowded.sum(1))
