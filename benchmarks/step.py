@@ -16,6 +16,18 @@ from benchmarks.scans import load_scan
 CLASSES = 13
 
 
+class _Autocast(torch.nn.Module):
+    """An exported program holds only the autocast that is inside it."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, feat: Tensor, xyz: Tensor, ptr: Tensor) -> Tensor:
+        with torch.autocast(feat.device.type, torch.float16, enabled=feat.is_cuda):
+            return self.model(feat, xyz, ptr).float()
+
+
 def _seconds(call: measure.Call) -> str:
     start = time.perf_counter()
     call()
@@ -31,16 +43,14 @@ def report_step(data: Path, device: str, profile: bool) -> None:
     xyz, ptr = load_scan(data, "rooms", device)
     inputs = torch.cat([xyz, torch.rand_like(xyz)], 1), xyz, ptr
     labels = torch.randint(CLASSES, (len(xyz),), device=device)
-    model = pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2).to(device)
+    model = _Autocast(pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler(device, enabled=on_gpu)
-    autocast = torch.autocast(device, torch.float16, enabled=on_gpu)
     timer = measure.eager_time if on_gpu else measure.wall_time
 
     def training(network: Callable[..., Tensor]) -> measure.Call:
         def step() -> None:
-            with autocast:
-                loss = torch.nn.functional.cross_entropy(network(*inputs), labels)
+            loss = torch.nn.functional.cross_entropy(network(*inputs), labels)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -70,7 +80,7 @@ def report_step(data: Path, device: str, profile: bool) -> None:
 
     points = torch.export.Dim("points")
     sizes = {0: points}, {0: points}, {0: torch.export.Dim("boundaries", min=3)}
-    with torch.no_grad(), autocast, tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), fresh_cache(), tempfile.TemporaryDirectory() as folder:
         report("Inference, eager", lambda: model.eval()(*inputs))
         program, path = torch.export.export(model, inputs, dynamic_shapes=sizes), f"{folder}/a.pt2"
         build = _seconds(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
+from compile_tests.test_geometry import package
 from tests.samples import assert_matches
 from tests.test_layers import model_inputs, small_model
 from torch_pointattn import nn
@@ -62,3 +63,26 @@ def test_windows_of_a_grid(device):
 
 def test_model(device):
     assert_one_graph(small_model(device, key_stride=8), lambda *sizes: model_inputs(device, *sizes))
+
+
+class InHalves(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, feat, xyz, ptr):
+        with torch.autocast(feat.device.type, torch.float16):
+            return self.model(feat, xyz, ptr)
+
+
+def test_model_under_autocast_trains_compiled_and_runs_from_a_package(device, tmp_path):
+    sizes = dict(channels=(16, 16), depths=(1, 1), num_heads=(1, 1), drop_path=0.2)
+    model, inputs = InHalves(small_model(device, **sizes)), model_inputs(device, 90, 0, 50)
+    torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+    points, other = torch.export.Dim("points"), model_inputs(device, 300, 2)
+    sizes = {0: points}, {0: points}, {0: torch.export.Dim("boundaries", min=3)}
+    with torch.no_grad():
+        run = package(model.eval(), inputs, sizes, tmp_path)
+        torch.testing.assert_close(run(*other), model(*other), atol=0.01, rtol=0)

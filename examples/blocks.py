@@ -7,17 +7,27 @@ from torch import Tensor
 from tqdm import tqdm
 
 import torch_pointattn as pa
+from examples.network import FLATTEN, WINDOW
 
 SIDE, MARGIN = 160.0, 32.0  # metres; a square's logits are kept inside its margin
-VOXEL = (0.5, 0.5, 0.25)  # The network sees one point of each.
+CROWD = 64  # the mean number of points in a point's window, at most
 
 Network = Callable[[Tensor, Tensor], Tensor]
 
 
 def thin(xyz: Tensor) -> tuple[Tensor, pa.Windows]:
-    """Return the first point of each voxel, and the voxels."""
-    voxels = pa.voxel_windows(xyz, VOXEL, origin=0)
-    return voxels.order[voxels.ptr[:-1]], voxels
+    """Return the first point of each voxel, and the voxels.
+
+    They grow until the network's windows are no longer crowded, which bounds its memory.
+    """
+    width, height = 0.5, 0.25
+    while True:
+        voxels = pa.voxel_windows(xyz, (width, width, height), origin=0)
+        kept = voxels.order[voxels.ptr[:-1]]
+        counts = pa.voxel_windows(xyz[kept], (WINDOW, WINDOW, WINDOW / FLATTEN)).ptr.diff()
+        if counts.square().sum() <= CROWD * len(kept):
+            return kept, voxels
+        width, height = 1.25 * width, 1.1 * height
 
 
 def _strips(along: Tensor, is_own: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 import torch_pointattn as pa
 
 NEAREST = 8
-CELLS = (2.0, 5.0, 12.0, 30.0)  # metres
+CELLS, WINDOW = (2.0, 5.0, 12.0, 30.0), 6.0  # metres
 FLATTEN = 0.5  # Attention sees heights times this, so that a window holds a roof and its street.
 
 
@@ -19,7 +19,7 @@ def _lowest_per_cell(on_map: Tensor, z: Tensor, ptr: Tensor, size: float) -> tup
 
 
 def _describe(xyz: Tensor, others: Tensor, near: Tensor) -> Tensor:
-    """Return the heights above the neighbours and above their plane, its slope, and their spread."""
+    """Return the heights above the neighbours and their plane, its slope, and their spread."""
     apart = (xyz[:, None] - pa.group(others, near)) * (near >= 0)[..., None]
     centre = apart.mean(1)
     x, y, z = (apart - centre[:, None]).unbind(2)
@@ -57,8 +57,8 @@ class GroundNet(nn.Module):
             channels=(32, 48, 64),
             depths=(2, 2, 2),
             num_heads=(2, 3, 4),
-            window_size=6.0,
-            quant_size=0.75,
+            window_size=WINDOW,
+            quant_size=WINDOW / 8,
             key_stride=8,
             mlp_ratio=2,
         )

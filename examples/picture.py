@@ -1,12 +1,12 @@
 """A picture of a scan from above: the truth beside the prediction."""
 
-import math
 from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+import torch_pointattn as pa
 from examples.files import writing
 from examples.scenes import Scene
 
@@ -14,23 +14,14 @@ PIXELS, GAP = 420, 20  # of a panel's longer side, and around it
 OBJECT, GROUND, WRONG = (45, 115, 160), (215, 190, 140), (230, 30, 30)
 
 
-def _panel(xyz: Tensor, colours: Tensor, is_wrong: Tensor) -> Image.Image:
-    """A cell of about two points shows its highest, or a wrong one; higher is brighter."""
-    low, high = xyz.aminmax(dim=0)
-    extent = (high - low).clamp(min=1e-3)
-    cell = max(float(2 * extent[0] * extent[1] / len(xyz)) ** 0.5, float(extent[:2].max()) / PIXELS)
-    x, y = ((xyz[:, :2] - low[:2]) / cell).long().unbind(1)
-    width, height = int(x.max()) + 1, int(y.max()) + 1
-    share, place = (xyz[:, 2] - low[2]) / extent[2], (height - 1 - y) * width + x
-    rank = share + 2 * is_wrong
-    shown = rank == rank.new_zeros(height * width).scatter_reduce(0, place, rank, "amax")[place]
-    pixels = torch.full((height * width, 3), 255, dtype=torch.uint8)
-    pixels[place[shown]] = (colours[shown] * (0.75 + 0.35 * share[shown, None])).byte()
-    zoom = PIXELS / max(width, height)
-    size = math.ceil(width * zoom), math.ceil(height * zoom)
-    return Image.fromarray(pixels.view(height, width, 3).numpy()).resize(
-        size, Image.Resampling.NEAREST
-    )
+def _point_of_pixels(xyz: Tensor) -> Tensor:
+    """Return the nearest point on the map for each pixel, or -1 far from all."""
+    on_map = torch.nn.functional.pad(xyz[:, :2] - xyz[:, :2].amin(0), (0, 1))
+    width, height, _ = on_map.amax(0).clamp(min=1e-3).tolist()
+    step, spacing = max(width, height) / (PIXELS - 1), (width * height / len(xyz)) ** 0.5
+    y, x = torch.arange(height, 0, -step), torch.arange(0, width, step)
+    pixels = torch.cartesian_prod(y, x, torch.zeros(1))[:, [1, 0, 2]]
+    return pa.knn(on_map, 1, queries=pixels, radius=2 * spacing + step)[0].view(len(y), len(x))
 
 
 def draw(scene: Scene, predicted: Tensor, path: Path) -> None:
@@ -38,17 +29,18 @@ def draw(scene: Scene, predicted: Tensor, path: Path) -> None:
     some = slice(None, None, len(predicted) // 1_000_000 + 1)
     xyz, truth, predicted = scene.xyz[some], scene.ground[some], predicted[some]
     palette, is_wrong = torch.tensor([OBJECT, GROUND, WRONG]), predicted != truth
+    point, z = _point_of_pixels(xyz), xyz[:, 2:] - xyz[:, 2].min()
+    brightness = 0.75 + 0.35 * z / z.max().clamp(min=1e-3)
+    error = f"{is_wrong.float().mean():.2%}"
     panels = {
-        "Truth: ground in sand, objects in blue": _panel(xyz, palette[truth.long()], is_wrong),
-        f"Prediction: {is_wrong.float().mean():.2%} wrong, in red": _panel(
-            xyz, palette[predicted.long().masked_fill(is_wrong, 2)], is_wrong
-        ),
+        "Truth: ground in sand, objects in blue": truth.long(),
+        f"Prediction: {error} wrong, in red": predicted.long().masked_fill(is_wrong, 2),
     }
-    height = max(panel.height for panel in panels.values())
-    image = Image.new("RGB", (2 * PIXELS + 3 * GAP, height + 3 * GAP), "white")
-    for number, (title, panel) in enumerate(panels.items()):
+    image = Image.new("RGB", (2 * PIXELS + 3 * GAP, len(point) + 3 * GAP), "white")
+    for number, (title, classes) in enumerate(panels.items()):
+        colours = (palette[classes] * brightness)[point].masked_fill(point[..., None] < 0, 255)
         left = GAP + number * (PIXELS + GAP)
-        image.paste(panel, (left, 2 * GAP))
+        image.paste(Image.fromarray(colours.byte().numpy()), (left, 2 * GAP))
         ImageDraw.Draw(image).text((left, GAP - 4), title, "black", font_size=16)
     with writing(path) as draft:
         image.save(draft, "PNG")

@@ -148,3 +148,10 @@ def test_blocks_overlap_and_each_point_has_one_owner():
     assert (owners == 1).all()
     crowded = xyz.repeat(3, 1)
     assert torch.equal(blocks.predict(lambda x, _: x.sum(1), crowded, "cpu", ""), crowded.sum(1))
+
+
+def test_dense_scan_is_thinned_further():
+    torch.manual_seed(0)
+    sparse, dense = torch.rand(300, 3) * 30, torch.rand(100_000, 3) * 12
+    assert len(blocks.thin(sparse)[0]) >= 299
+    assert blocks.CROWD < len(blocks.thin(dense)[0]) <= 9 * blocks.CROWD
