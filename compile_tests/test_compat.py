@@ -44,6 +44,13 @@ def test_inductor_where_stock_operators_do_the_work(name, device):
         assert_same_as_eager(name, torch.compile(find(name), fullgraph=True), device, 3)
 
 
+def test_wrong_shape_is_named_while_tracing(device):
+    query, key, weight, *edges = arguments("pointops.attention_relation_step", device)
+    function = torch.compile(torch.ops.torch_pointattn.attention_relation_step, fullgraph=True)
+    with pytest.raises(RuntimeError, match=r"weight must have shape \(4,\), got \(3,\)"):
+        function(query, key, weight[1:], *edges)
+
+
 def test_split_func(device):
     args = *arguments("sptr.sparse_self_attention", device, grow=3), radial_split
     function = torch.compile(sptr.sparse_self_attention, fullgraph=True)

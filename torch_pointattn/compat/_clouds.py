@@ -36,11 +36,16 @@ def clouds_and_queries(
 
 
 def nearest(
-    nsample: int, xyz: Tensor, offset: Tensor, new_xyz: Tensor | None, new_offset: Tensor | None
+    k: int,
+    xyz: Tensor,
+    offset: Tensor,
+    new_xyz: Tensor | None,
+    new_offset: Tensor | None,
+    name: str = "nsample",
 ) -> tuple[Tensor, Tensor]:
-    """Return the result of ``knn``, padded with -1 and inf."""
+    """Return the result of ``knn``, padded with -1 and inf. The caller calls ``k`` by ``name``."""
     clouds = clouds_and_queries(xyz, offset, new_xyz, new_offset)
-    return call(ops.knn.default, SEARCH_NAMES, xyz, nsample, *clouds)
+    return call(ops.knn.default, {**SEARCH_NAMES, "k": name}, xyz, k, *clouds)
 
 
 def first_rows(ptr: Tensor) -> Tensor:

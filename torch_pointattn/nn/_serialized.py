@@ -103,7 +103,10 @@ class SerializedAttention(Attention):
         slot = torch.arange(points, device=ptr.device) + (padded - ptr)[cloud]
         slot = torch.where(slot >= last_patch[cloud], slot + borrowed[cloud], slot)
 
-        total = points + torch.sym_min(sizes.shape[0] * (self.patch_size - 1), points)
+        # Fewer are borrowed than a patch per cloud, and than there are points. The harmonic mean
+        # is within twice the lesser of the two, and unlike that it puts no guard on a size.
+        bound = ptr.shape[0] * self.patch_size
+        total = points + 2 * bound * points // (bound + points)
         slots = torch.arange(total, device=ptr.device)
         owner = torch.searchsorted(padded[1:], slots, right=True)
         back = torch.where(slots >= with_row(last_patch, 0)[owner], with_row(borrowed, 0)[owner], 0)

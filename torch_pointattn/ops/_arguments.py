@@ -36,13 +36,20 @@ def call(op: Callable[..., _Result], names: Mapping[str, str], *args: Any) -> _R
         raise BadArgumentError(complaint) from None
 
 
+def _differ(size: int, wanted: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return size != wanted
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    if guard_or_false(size != wanted):
+        return True
+    torch._check(size == wanted)  # Sizes that depend on the data are compared when they are known.
+    return False
+
+
 def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
     for size, wanted in zip(sizes, shape, strict=False):
-        if isinstance(wanted, str):
-            continue
-        if torch.compiler.is_compiling():
-            torch._check(size == wanted)  # The sizes may depend on the data.
-        elif size != wanted:
+        if not isinstance(wanted, str) and _differ(size, wanted):
             return False
     return len(sizes) == len(shape)
 

@@ -14,7 +14,7 @@ def interpolation(
 ) -> Tensor:
     """Carry ``feat`` from ``xyz`` to ``new_xyz``, in float32 at least."""
     check("feat", feat, (xyz.shape[0], "C"), xyz)
-    return interpolate(widened(feat), *nearest(k, xyz, offset, new_xyz, new_offset))
+    return interpolate(widened(feat), *nearest(k, xyz, offset, new_xyz, new_offset, "k"))
 
 
 @adapter()
@@ -23,7 +23,7 @@ def interpolation2(
 ) -> Tensor:
     """Carry ``input`` from ``xyz`` to ``new_xyz``."""
     check("input", input, (xyz.shape[0], "C"), xyz)
-    return interpolate(input, *nearest(k, xyz, offset, new_xyz, new_offset))
+    return interpolate(input, *nearest(k, xyz, offset, new_xyz, new_offset, "k"))
 
 
 Interpolation = with_apply("Interpolation", interpolation2)

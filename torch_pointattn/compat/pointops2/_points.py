@@ -88,7 +88,7 @@ def interpolation_v2(
 ) -> Tensor:
     """As ``interpolation``, with ``sqrt(dist ** 2 + 1e-8)``, and differentiable in the points."""
     check("feat", feat, (xyz.shape[0], "C"), xyz)
-    idx = nearest(k, xyz, offset, new_xyz, new_offset)[0]
+    idx = nearest(k, xyz, offset, new_xyz, new_offset, "k")[0]
     apart = group_relative(widened(xyz), widened(new_xyz), idx)
     return interpolate(widened(feat), idx, (apart.square().sum(2) + 1e-8).sqrt())
 

@@ -27,22 +27,25 @@ def real(xyz: Tensor) -> Tensor:
     return xyz.detach().to(torch.float32 if is_narrow else torch.float64)
 
 
-def per_axis(name: str, value: Any, like: Tensor) -> Tensor:
-    """Bring a number, or a list, array or tensor of them, to the type and device of ``like``."""
+def per_axis(name: str, value: Any, like: Tensor, is_length: bool = False) -> Tensor:
+    """Round a number, or a list, array or tensor of them, to the type of the coordinates ``like``.
+
+    The result is on their device, and in the type of ``real(like)``.
+    """
     if value is None:
         raise BadArgumentError(f"{name} must be given, got None")
-    values = torch.as_tensor(value, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+    values = real(torch.as_tensor(value, dtype=like.dtype))
     if values.numel() not in (1, like.shape[1]):
         shape = tuple(values.shape)
         raise BadArgumentError(f"{name} must be one number or {like.shape[1]}, got shape {shape}")
-    return values.flatten()
+    if is_length:
+        expect((values > 0) & (values < math.inf), f"{name} must be positive in {like.dtype}")
+    return values.flatten().to(like.device, non_blocking=like.is_cuda)
 
 
 def lengths(name: str, value: Any, like: Tensor) -> Tensor:
-    """Do ``per_axis`` for sizes, and return them in the type of ``real(like)``."""
-    values = real(per_axis(name, value, like))
-    expect(values > 0, f"{name} must be positive in {like.dtype}")
-    return values
+    """Do ``per_axis`` for sizes."""
+    return per_axis(name, value, like, is_length=True)
 
 
 def corner(xyz: Tensor) -> Tensor:
