@@ -1,5 +1,8 @@
 """The part of ``pointops2.pointops`` that has no attention."""
 
+from torch import Tensor
+
+from torch_pointattn.compat._adapter import adapter
 from torch_pointattn.compat.pointops import (
     Aggregation,
     Interpolation,
@@ -9,6 +12,7 @@ from torch_pointattn.compat.pointops import (
     interpolation2,
     subtraction,
 )
+from torch_pointattn.compat.pointops2 import _points
 from torch_pointattn.compat.pointops2._points import (
     FurthestSampling,
     Grouping,
@@ -16,7 +20,6 @@ from torch_pointattn.compat.pointops2._points import (
     furthestsampling,
     grouping,
     knnquery,
-    queryandgroup,
 )
 
 __all__ = [
@@ -35,3 +38,20 @@ __all__ = [
     "queryandgroup",
     "subtraction",
 ]
+
+
+@adapter(keep_types=True)
+def queryandgroup(
+    nsample: int,
+    xyz: Tensor,
+    new_xyz: Tensor | None,
+    feat: Tensor,
+    idx: Tensor | None,
+    offset: Tensor,
+    new_offset: Tensor | None,
+    use_xyz: bool = True,
+) -> Tensor:
+    """Return ``feat[idx]``, led by ``xyz[idx] - new_xyz`` if ``use_xyz``."""
+    return _points.queryandgroup(
+        nsample, xyz, new_xyz, feat, idx, offset, new_offset, use_xyz, True
+    )[0]
