@@ -1,6 +1,9 @@
 # Builds run_package against a libtorch folder, by default that of the installed PyTorch.
 PYTHON ?= python3
-LIBTORCH ?= $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
+# Conda keeps PyTorch's headers in the environment's own folder.
+PLACES = $(shell $(PYTHON) -c 'import sys, torch; print(torch.__path__[0], sys.prefix)')
+LIBTORCH ?= $(firstword $(foreach p,$(PLACES),$(if $(wildcard $p/include/ATen/ATen.h),$p)))
+LIBTORCH := $(LIBTORCH)
 OUTPUT ?= ../build/run_package
 
 # Nothing refers to the CUDA library by name, yet it must be loaded.
