@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_pointattn as pa
 from benchmarks.scans import load_scan, room_graph, room_neighbors
-from benchmarks.workloads import Case
+from benchmarks.workloads import Case, draw_floats
 from torch_pointattn import reference
 from torch_pointattn.compat import index_mul_2d, pointops, pointops2, sptr
 
@@ -20,16 +20,12 @@ WINDOW, BINS, BALL, SLOTS = 0.3, 24, 0.4, 16
 _Tensors = tuple[Tensor, ...]
 
 
-def _floats(device: str, *shapes: tuple[int, ...]) -> list[Tensor]:
-    return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-
-
 def _neighbor_cases(data: Path, device: str) -> Iterator[Case]:
     def arguments(operator: str) -> _Tensors:
         idx, xyz = room_neighbors(data, device).index.view(-1, 16), load_scan(data, "rooms")[0]
-        x, y = _floats(device, *[(len(idx), 32)] * 2)
+        x, y = (draw_floats(device, len(idx), 32) for _ in range(2))
         if operator == "aggregation":
-            return x, *_floats(device, (*idx.shape, 32), (*idx.shape, 4)), idx
+            return x, draw_floats(device, *idx.shape, 32), draw_floats(device, *idx.shape, 4), idx
         return (x, y, idx) if operator == "subtraction" else (idx, x, xyz.to(device))
 
     def grouping(idx: Tensor, feat: Tensor, xyz: Tensor) -> Tensor:
@@ -84,7 +80,7 @@ def _step_cases(data: Path, device: str) -> Iterator[Case]:
         row, features = pa.batch_from_ptr(graph.ptr, len(graph.index)), (len(graph.ptr) - 1, 3, 16)
         shapes = {"x": features, "attn": (len(row), 3), "table": (64, 3, 3, 16)}
         known = {"ptr": graph.ptr, "row": row, "col": graph.index, "rel": graph.rel, "0": 0}
-        return tuple(known[n] if n in known else _floats(device, shapes[n])[0] for n in names)
+        return tuple(known[n] if n in known else draw_floats(device, *shapes[n]) for n in names)
 
     def step1(q: Tensor, k: Tensor, col: Tensor, ptr: Tensor, _: int) -> Tensor:
         return (q[reference.batch_from_ptr(ptr, len(col))] * k[col]).sum(2)
@@ -123,7 +119,7 @@ def _sparse_attention_cases(data: Path, device: str) -> Iterator[Case]:
     def arguments() -> _Tensors:
         xyz, _, graph = geometry()
         shapes = [(len(xyz), 2, 16)] * 3 + [(2 * BINS - 1, 3, 2, 16)] * 3
-        return *((x / 2).detach().requires_grad_() for x in _floats(device, *shapes)), *graph
+        return *((draw_floats(device, *s) / 2).detach().requires_grad_() for s in shapes), *graph
 
     def ours(split: Any, *x: Tensor) -> Tensor:
         xyz, pairs, _ = geometry()

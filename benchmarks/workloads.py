@@ -33,7 +33,7 @@ class Case:
         return f"{self.operator}, {self.workload}"
 
 
-def _floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def draw_floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
 
 
@@ -41,13 +41,13 @@ def _room_arguments(operator: str, data: Path, device: str) -> tuple[Any, ...]:
     graph = room_graph(data, device)
     ptr, col, rel = graph.ptr, graph.index, graph.rel
     row = pa.batch_from_ptr(ptr, len(col))
-    q, k = (_floats(device, len(ptr) - 1, HEADS, CHANNELS) for _ in range(2))
-    tables = [_floats(device, TABLE_ROWS, HEADS, CHANNELS, 3) for _ in range(2)]
-    weight = _floats(device, len(row), HEADS)
+    q, k = (draw_floats(device, len(ptr) - 1, HEADS, CHANNELS) for _ in range(2))
+    tables = [draw_floats(device, TABLE_ROWS, HEADS, CHANNELS, 3) for _ in range(2)]
+    weight = draw_floats(device, len(row), HEADS)
     return {
         "dot_prod_with_idx_v3": (q, ptr, 0, k, col, *tables, rel),
         "attention_step2_with_rel_pos_value_v2": (weight, k, ptr, 0, col, tables[0], rel),
-        "attention_relation_step": (q, k, _floats(device, CHANNELS), row, col),
+        "attention_relation_step": (q, k, draw_floats(device, CHANNELS), row, col),
         "attention_fusion_step": (weight, k, row, col),
         "edge_softmax": (weight, ptr),
     }[operator]
@@ -57,7 +57,7 @@ def _attention_arguments(
     graph: pa.Graph, heads: int, channels: int = CHANNELS, dtype: torch.dtype = torch.float32
 ) -> tuple[Any, ...]:
     """A graph with ``rel`` gets the three vector tables."""
-    floats = functools.partial(_floats, graph.ptr.device.type, dtype=dtype)
+    floats = functools.partial(draw_floats, graph.ptr.device.type, dtype=dtype)
     features = (floats(len(graph.ptr) - 1, heads, channels) for _ in range(3))
     tables = (floats(3, TABLE_ROWS, heads, channels) for _ in range(3) if graph.rel is not None)
     return *features, graph.ptr, graph.index, graph.rel, *tables
@@ -120,7 +120,7 @@ def _attention_cases(data: Path, device: str) -> Iterator[Case]:
 
 def _index_mul_arguments(dtype: torch.dtype, device: str) -> tuple[Any, ...]:
     points, edges = 100_000, 2_000_000
-    x, y = (_floats(device, rows, 64, dtype=dtype) for rows in (points, edges))
+    x, y = (draw_floats(device, rows, 64, dtype=dtype) for rows in (points, edges))
     return x, y, torch.randint(points, (edges,), device=device)
 
 
@@ -130,15 +130,21 @@ def _shared_mask(cells: int, device: str) -> Tensor:
 
 def _grid_arguments(shape: tuple[int, ...], device: str) -> tuple[Any, ...]:
     batch, cells = 128, math.prod(shape)
-    rel = [_floats(device, batch, cells, 2 * extent - 1) for extent in shape]
-    return _floats(device, batch, cells, cells), *rel, *shape, *shape, _shared_mask(cells, device)
+    rel = [draw_floats(device, batch, cells, 2 * extent - 1) for extent in shape]
+    return (
+        draw_floats(device, batch, cells, cells),
+        *rel,
+        *shape,
+        *shape,
+        _shared_mask(cells, device),
+    )
 
 
 def _fuse_all_arguments(device: str) -> tuple[Any, ...]:
     batch, side, heads, channels = 128, 32, 8, 32
-    q, k = (_floats(device, batch, side**2, channels) for _ in range(2))
-    tables = [_floats(device, heads, 2 * side - 1, channels) for _ in range(2)]
-    vectors = [_floats(device, heads, channels) for _ in range(3)]
+    q, k = (draw_floats(device, batch, side**2, channels) for _ in range(2))
+    tables = [draw_floats(device, heads, 2 * side - 1, channels) for _ in range(2)]
+    vectors = [draw_floats(device, heads, channels) for _ in range(3)]
     mask = _shared_mask(side**2, device).repeat(batch, 1, 1)  # the legacy call takes a full mask
     return q, k, *tables, *vectors, mask, side, side, side, side, heads
 

@@ -7,7 +7,7 @@ from torch_pointattn.nn._base import Attention
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset, with_row
 from torch_pointattn.ops._window_attention import window_attention
-from torch_pointattn.ops._windows import Windows, window_of_points
+from torch_pointattn.ops._windows import Windows, positions_in
 
 
 class SerializedAttention(Attention):
@@ -69,7 +69,7 @@ class SerializedAttention(Attention):
         self._check("order", order, (points,), feat)
         ptr = torch.arange(2, device=feat.device) * points if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
-        position = window_of_points(torch.arange(points + 1, device=feat.device), order)
+        position = positions_in(order)
         slot, source, patches = self._pad(ptr, points)
 
         point, coords, table = with_row(order, -1)[source], None, None

@@ -36,7 +36,8 @@ def call(op: Callable[..., _Result], names: Mapping[str, str], *args: Any) -> _R
         raise BadArgumentError(complaint) from None
 
 
-def _differ(size: int, wanted: int) -> bool:
+def differ(size: int, wanted: int) -> bool:
+    """Compare two sizes, also while tracing."""
     if not torch.compiler.is_compiling():
         return size != wanted
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
@@ -49,7 +50,7 @@ def _differ(size: int, wanted: int) -> bool:
 
 def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
     for size, wanted in zip(sizes, shape, strict=False):
-        if not isinstance(wanted, str) and _differ(size, wanted):
+        if not isinstance(wanted, str) and differ(size, wanted):
             return False
     return len(sizes) == len(shape)
 

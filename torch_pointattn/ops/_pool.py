@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn.ops._arguments import differ
 from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot
 from torch_pointattn.ops._graph import Graph
@@ -119,9 +120,7 @@ def _check_groups(caller: str, groups: Any) -> None:
 def _check_rows(caller: str, x: Tensor, rows: int, unit: str) -> None:
     if x.dim() == 0:
         return  # The operator refuses it.
-    if torch.compiler.is_compiling():
-        torch._check(x.shape[0] == rows)  # The counts may depend on the data.
-    elif x.shape[0] != rows:
+    if differ(x.shape[0], rows):
         raise RuntimeError(f"{caller}: x must have {rows} rows, one per {unit}, got {x.shape[0]}")
 
 

@@ -80,6 +80,11 @@ class Windows:
         return Graph(ptr, members[position])
 
 
+def positions_in(order: Tensor) -> Tensor:
+    """Invert a permutation, and check that it is one."""
+    return window_of_points(torch.arange(order.shape[0] + 1, device=order.device), order)
+
+
 def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Join each point to the positions ``bounds[w]:bounds[w + 1]`` of its ``window`` w.
 

@@ -1,7 +1,7 @@
 // _ball_query: k of the points in each query's ball.
-// Warp:   one query. It counts the points, then ranks them in passes of 32 up to the last one
-// wanted. Thread: one rank of a pass; afterwards one slot of the result, if its rank was in that
-// pass. Writes: each row has one owner.
+// Warp:   one query. It counts the points, then ranks as many as it needs, in passes of 32.
+// Thread: one rank of a pass; afterwards one slot of the result, if its rank was in that pass.
+// Writes: each row has one owner.
 #include "geometry/cuda/nearest.cuh"
 
 namespace pointattn {

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter
@@ -13,7 +12,7 @@ from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
 from torch_pointattn.ops._partition import relative_bins
 from torch_pointattn.ops._pool import group
-from torch_pointattn.ops._windows import window_of_points
+from torch_pointattn.ops._windows import positions_in
 
 
 @adapter(
@@ -67,7 +66,7 @@ def sparse_self_attention(
     check("key", key, tuple(query.shape), query)
     check("value", value, tuple(query.shape), query)
     check_shape("sort_idx", sort_idx, (query.shape[0],), query)
-    place = window_of_points(torch.arange(query.shape[0] + 1, device=query.device), sort_idx)
+    place = positions_in(sort_idx)
 
     tables: dict[str, Any] = {}
     if pe_type == "contextual" and rel_query and rel_key:
