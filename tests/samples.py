@@ -16,7 +16,7 @@ from torch_pointattn._compare import (
     place,
     relative_error,
 )
-from torch_pointattn._inputs import OPERATORS, Sizes, draw_arguments
+from torch_pointattn._inputs import OPERATORS, TERMS, Sizes, draw_arguments
 
 GRID = ("grid_bias", "relative_positioning_2d", "relative_positioning_3d", "fuse_all_2d")
 PTR = ("ptr_from_offset", "ptr_from_batch", "batch_from_ptr")
@@ -72,6 +72,10 @@ def expanded_row(x):
 
 def misaligned(x):
     return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def half_aligned(x):
+    return torch.cat([x.new_zeros(4), x.flatten()])[4:].view(x.shape)
 
 
 @dataclass(frozen=True)
@@ -203,7 +207,7 @@ def _attention_rows():
 
 
 def _window_rows():
-    """Between them, these reach each CUDA kernel, and each reason to leave the tensor cores."""
+    """Between them, these reach each CUDA kernel, and each reason to leave a tuned one."""
     mixed, bias = (3, 0, 1, 70, 16, 1, 1, 200, 5, 64, 0, 31), ("table_bias",)
     for name, changes in {
         "no_windows": dict(windows=()),
@@ -225,6 +229,20 @@ def _window_rows():
         for name, terms in {"plain": (), "bias": bias, "tables": Sizes.terms}.items():
             changes = dict(windows=mixed, channels=channels, heads=2, table_rows=47, terms=terms)
             yield f"mixed_{name}_{channels}", WINDOWS, changes
+    vectors = TERMS[:3]
+    for name, changes in {
+        "cubic": dict(terms=vectors, table_rows=47),
+        "cubic_48": dict(terms=vectors, table_rows=48),
+        "cubic_5": dict(terms=vectors, table_rows=5),
+        "cubic_64": dict(terms=vectors, table_rows=64),
+        "cubic_clamped": dict(terms=vectors, table_rows=47, span=25),
+        "image_32": dict(terms=("table_q",), axes=2, table_rows=63, channels=32),
+        "image_64": dict(terms=("table_q",), axes=2, table_rows=27, channels=64),
+        # The general kernel takes over, with fewer tiles than the tensor cores have parts.
+        "narrow_clamped": dict(axes=1, channels=4, span=20),
+    }.items():
+        yield name, WINDOWS, dict(windows=mixed, heads=2) | changes
+    yield "cubic_half_aligned", WINDOWS, dict(windows=mixed, terms=vectors), half_aligned
     for axes, rows in ((1, 3), (2, 63), (3, 64), (3, 65), (4, 32), (9, 17), (2, 5000)):
         changes = dict(windows=(9, 80, 2), axes=axes, table_rows=rows)
         yield f"table_{axes}x{rows}", WINDOWS, changes

@@ -11,6 +11,7 @@ import torch_pointattn as pa
 from benchmarks.windows import workloads
 from tests.samples import DTYPES, TINY, Sample, assert_matches, raises
 from tests.test_attention import assert_filled
+from tests.test_attention_precision import assert_within_twice_the_formula, seeded_randn
 from tests.test_derivatives import ATOMICS, tiny
 from torch_pointattn._compare import differentiable, output_and_gradients, place
 from torch_pointattn._inputs import TERMS, Sizes
@@ -63,7 +64,7 @@ def test_gradient_of_one_argument(position, dtype, device):
 
 @each_kind
 @each_path
-def test_only_differences_of_coordinates_count(terms, dtype, device):
+def test_only_differences_of_coordinates_count(terms, dtype, device, deterministic):
     sample = sample_of(terms=terms, rel_dtype=torch.int64)
     args = list(sample.arguments(device, dtype))
     expected = check(sample, args)
@@ -72,7 +73,7 @@ def test_only_differences_of_coordinates_count(terms, dtype, device):
     assert all(map(torch.equal, output_and_gradients(sample.function, args), expected))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("term", ["table_v", "table_bias"])
 @pytest.mark.parametrize("kind", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 def test_coordinates_at_the_ends_of_their_type(kind, term, dtype, device):
@@ -130,7 +131,7 @@ def test_non_finite_gradient_reaches_every_input(poison, dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("with_table_q", [False, True])
-@pytest.mark.parametrize("logit", [100, -200, "min", "max", -torch.inf])
+@pytest.mark.parametrize("logit", [100, -200, 4000, -6000, -20_000, "min", "max", -torch.inf])
 def test_extreme_logits(logit, with_table_q, dtype, device):
     logit = getattr(torch.finfo(dtype), logit) if isinstance(logit, str) else logit
     v = torch.tensor([1, 3] * 40).to(device, dtype).view(-1, 1, 1).repeat(1, 1, 16)
@@ -164,15 +165,28 @@ def test_keeps_nothing_per_pair(device):
     assert 0 < sum(x.numel() for x in new) < 2 * out.numel()
 
 
-@each_kind
+@pytest.mark.parametrize("terms", [(), TABLES[3:], TABLES[:3], TABLES], ids=len)
 @each_path
-def test_many_tiles_for_each_block(terms, dtype, cuda):
+def test_many_tiles_for_each_block(terms, dtype, cuda, either_mode):
     sample = sample_of((1, 7, 2, 30, 3, 3, 75, 1, 5) * 900, terms=terms, table_rows=47)
     args = sample.arguments(cuda, dtype)
     first, *others = (output_and_gradients(sample.function, args) for _ in range(5))
-    assert all(all(map(torch.equal, first, other)) for other in others)
+    repeated = None if torch.are_deterministic_algorithms_enabled() else 4
+    assert all(all(map(torch.equal, first[:repeated], other)) for other in others)
     expected = output_and_gradients(sample.formula, place(args, cuda, torch.float64))
     assert_matches(first, expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@each_kind
+def test_logits_that_rise_along_a_window(terms, dtype, device):
+    """The tensor cores rescale their sums only now and then."""
+    sample = sample_of((3, 400, 9), terms=terms, heads=1)
+    q, k, v, ptr, order, *rest = sample.arguments(device)
+    q, k = q.detach(), k.detach()
+    q[:, :, 0], k[order, 0, 0] = 4, torch.linspace(-12, 12, len(k), device=device)
+    args = place((q, k, v, ptr, order, *rest), device, dtype)
+    assert_within_twice_the_formula(args, seeded_randn(*q.shape, device=device).to(dtype), sample)
 
 
 def test_workloads_agree_with_float64(scans, cuda):

@@ -15,11 +15,17 @@ using Channels = Pack<Acc<T>, kSumWidth<T>>;
 template <typename A>
 using Stats = Pack<A, 2>;
 
+constexpr float kLog2e = 1.4426950408889634f;
+
+__device__ __forceinline__ float power_of_two(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // The fast exponential is good to 1e-6 wherever its result matters beside 1.
 __device__ __forceinline__ float exp_nonpositive(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950408889634f));
-  return power;
+  return power_of_two(x * kLog2e);
 }
 
 __device__ __forceinline__ double exp_nonpositive(double x) {

@@ -8,106 +8,113 @@ namespace pointattn {
 
 constexpr int kMostBiasRows = 128;
 
-template <typename T, int kChannels, Pass pass>
+template <typename T, typename Shape, Pass pass>
 class BiasTerms {
+  using Total = Sums[Shape::kChannels / kBlock];
+
  public:
-  // In bytes of the table. That of a query and that of a key add up to their row.
-  using Coordinate = int;
-  using Tile = Side<T, kChannels, Coordinate>;
+  static constexpr int kBlocks = Shape::kChannels == 16 ? 4 : Shape::kChannels == 32 ? 3 : 2;
+
+  // Coordinates count in bytes of the table. That of a query and that of a key add up to their row.
+  using Own = Side<T, Shape::kTile, Shape, int>;
+  using Others = Side<T, Shape::kMostOthers, Shape, int>;
 
   struct Shared {
-    float table[kTensorAxes][kMostBiasRows];
+    float table[kTunedAxes][kMostBiasRows];
   };
 
   // What follows all fixed shared memory: the private tables, by row, axis and thread.
   static size_t extra_bytes(const Sweep<T>& s, bool with_sums) {
-    return with_sums ? s.rows * kTensorAxes * kSweepThreads * sizeof(float) : 0;
+    return with_sums ? s.rows * kTunedAxes * Shape::kThreads * sizeof(float) : 0;
   }
 
-  __device__ BiasTerms(const Sweep<T>& s, Shared& shared, float* extra, const Tile& own,
-                       const Tile& others)
+  __device__ BiasTerms(const Sweep<T>& s, Shared& shared, float* extra, const Own& own,
+                       const Others& others)
       : s_(s), shared_(shared), sums_(extra), own_(own), others_(others) {
     if (s.axes == 0) return;
-    for (int i = threadIdx.x; i < kTensorAxes * s.rows; i += kSweepThreads) {
+    for (int i = threadIdx.x; i < kTunedAxes * s.rows; i += Shape::kThreads) {
       shared.table[i / s.rows][i % s.rows] =
           i < s.slots() ? s.tables[kTableBias][s.row_of(i, blockIdx.x % s.heads)] : 0;
     }
-    for (int i = 0; i < kTensorAxes * s.rows && has_sums(); ++i) {
-      sums_[i * kSweepThreads + threadIdx.x] = 0;
+    for (int i = 0; i < kTunedAxes * s.rows && has_sums(); ++i) {
+      sums_[i * Shape::kThreads + threadIdx.x] = 0;
     }
   }
 
   __device__ __forceinline__ int coordinate(int, int offset, bool is_query) const {
-    if (abs(offset) >= kFar) *s_.declined = 1;
     return 4 * (is_query ? offset + (s_.rows - 1) / 2 : -offset);
   }
 
   __device__ __forceinline__ void begin_tile() {
 #pragma unroll
-    for (int a = 0; a < kTensorAxes; ++a) {
+    for (int a = 0; a < kTunedAxes; ++a) {
       for (int r = 0; r < 2; ++r) places_[a][r] = own_.coords[a][warp_row() + quad() + 8 * r];
     }
   }
 
-  __device__ __forceinline__ void begin_others() const {}
+  __device__ __forceinline__ void begin_others(int) const {}
+  __device__ __forceinline__ bool has_of_key() const { return s_.axes > 0; }
 
   template <int N>
-  __device__ __forceinline__ void add_to_logits(Sums (&logits)[N], int first) const {
+  __device__ __forceinline__ void add_of_query(Sums (&)[N], Sums (&)[N], int) const {}
+
+  template <int N>
+  __device__ __forceinline__ void add_of_key(Sums (&logits)[N], int first) const {
     if (s_.axes == 0) return;
 #pragma unroll
     for (int n = 0; n < N; ++n) {
 #pragma unroll
-      for (int a = 0; a < kTensorAxes; ++a) {
+      for (int a = 0; a < kTunedAxes; ++a) {
         const Pack<int, 8> rows = rows_of(a, first + n * kBlock);
         const char* const table = reinterpret_cast<const char*>(shared_.table[a]);
 #pragma unroll
-        for (int e = 0; e < 8; ++e)
+        for (int e = 0; e < 8; ++e) {
           logits[n][e] += *reinterpret_cast<const float*>(table + rows[e]);
+        }
       }
     }
   }
 
-  template <int N>
-  __device__ __forceinline__ void add_to_weight_grads(Sums (&)[N], int) const {}
   __device__ __forceinline__ void rescale(float, float) const {}
-  __device__ __forceinline__ void count_weights(const Block&, int) const {}
+  __device__ __forceinline__ bool drifts() const { return false; }
 
-  __device__ __forceinline__ void count_logit_grads(const Sums& grads, const Block&,
-                                                    int first) const {
+  __device__ __forceinline__ void count(const Block&, const Block&, const Sums& grads,
+                                        int first) const {
     if (!has_sums()) return;
     const Pack<int, 8> rows[] = {rows_of(0, first), rows_of(1, first), rows_of(2, first)};
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const auto bin = [&](int a) -> float& {
-        char* const own = reinterpret_cast<char*>(sums_ + a * kSweepThreads + threadIdx.x);
-        return *reinterpret_cast<float*>(own + rows[a][e] * kTensorAxes * kSweepThreads);
+        char* const own = reinterpret_cast<char*>(sums_ + a * Shape::kThreads + threadIdx.x);
+        return *reinterpret_cast<float*>(own + rows[a][e] * kTunedAxes * Shape::kThreads);
       };
       const float before[] = {bin(0), bin(1), bin(2)};  // in flight together
 #pragma unroll
-      for (int a = 0; a < kTensorAxes; ++a) bin(a) = before[a] + grads[e];
+      for (int a = 0; a < kTunedAxes; ++a) bin(a) = before[a] + grads[e];
     }
   }
 
-  __device__ __forceinline__ void end_tile(Sums (&)[kChannels / kBlock], float, float, bool) const {
-  }
+  __device__ __forceinline__ void add_values(Total&, float, float) const {}
+  __device__ __forceinline__ void recentre(float, float) const {}
+  __device__ __forceinline__ void add_grads(Total&) const {}
 
   __device__ __forceinline__ void finish() const {
     if (!has_sums()) return;
     __syncthreads();
-    float* const out = s_.sums[kTableBias] + blockIdx.x / s_.heads * s_.sums_per_part;
-    for (int slot = threadIdx.x / kWarp; slot < s_.slots(); slot += kSweepThreads / kWarp) {
+    float* const out = s_.sums_of(blockIdx.x / s_.heads, blockIdx.x % s_.heads);
+    for (int slot = threadIdx.x / kWarp; slot < s_.slots(); slot += Shape::kThreads / kWarp) {
       const float* const bins =
-          sums_ + (slot % s_.rows * kTensorAxes + slot / s_.rows) * kSweepThreads;
+          sums_ + (slot % s_.rows * kTunedAxes + slot / s_.rows) * Shape::kThreads;
       float sum = 0;
-      for (int i = threadIdx.x % kWarp; i < kSweepThreads; i += kWarp) sum += bins[i];
+      for (int i = threadIdx.x % kWarp; i < Shape::kThreads; i += kWarp) sum += bins[i];
       sum = reduce_lanes(sum, 1, kWarp, Plus{});
-      if (threadIdx.x % kWarp == 0) out[s_.row_of(slot, blockIdx.x % s_.heads)] = sum;
+      if (threadIdx.x % kWarp == 0) out[slot / s_.rows * s_.sums.rows + slot % s_.rows] = sum;
     }
   }
 
  private:
   __device__ __forceinline__ bool has_sums() const {
-    return pass == Pass::queries && s_.sums[kTableBias];
+    return pass == Pass::queries && s_.sums.size > 0;
   }
 
   // In bytes, for the lane's pairs with a block of the others.
@@ -127,8 +134,9 @@ class BiasTerms {
   const Sweep<T>& s_;
   Shared& shared_;
   float* const sums_;
-  const Tile &own_, &others_;
-  int places_[kTensorAxes][2];
+  const Own& own_;
+  const Others& others_;
+  int places_[kTunedAxes][2];
 };
 
 }  // namespace pointattn

@@ -14,6 +14,9 @@ constexpr int kBlock = 16;
 // Of a half type. Word w holds two neighbours in row half w % 2 and column half w / 2.
 using Block = Pack<uint32_t, 4>;
 
+// The second factor of a product. Its word w lies in row half w / 2 and column half w % 2.
+struct Factor : Block {};
+
 // Of float, with word w as the elements 2 w and 2 w + 1.
 struct Sums {
   float values[8] = {};
@@ -25,6 +28,12 @@ struct Sums {
   __device__ __forceinline__ void scale(float upper, float lower) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) values[e] *= e / 2 % 2 ? lower : upper;
+  }
+
+  // Adds each of the lane's rows of `x`, times its own factor.
+  __device__ __forceinline__ void add(const Sums& x, float upper, float lower) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) values[e] += x[e] * (e / 2 % 2 ? lower : upper);
   }
 };
 
@@ -65,20 +74,21 @@ __device__ __forceinline__ Block rounded(const Sums& x) {
 }
 
 template <typename T>
-__device__ __forceinline__ Block ones() {
+__device__ __forceinline__ Factor ones() {
   const uint32_t word = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;
-  return {word, word, word, word};
+  return {{word, word, word, word}};
 }
 
 // The first 8 columns of c += a b^T, or with `second` the last 8.
 template <typename T>
-__device__ __forceinline__ void multiply_half(Sums& c, const Block& a, const Block& b, int second) {
+__device__ __forceinline__ void multiply_half(Sums& c, const Block& a, const Factor& b,
+                                              int second) {
   float* const d = c.values + 4 * second;
 #define POINTATTN_MMA(type)                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[second]), "r"(b[second + 2]))
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * second]), "r"(b[2 * second + 1]))
   if constexpr (std::is_same_v<T, Half>) {
     POINTATTN_MMA("f16");
   } else {
@@ -89,20 +99,9 @@ __device__ __forceinline__ void multiply_half(Sums& c, const Block& a, const Blo
 
 // c += a b^T
 template <typename T>
-__device__ __forceinline__ void multiply(Sums& c, const Block& a, const Block& b) {
+__device__ __forceinline__ void multiply(Sums& c, const Block& a, const Factor& b) {
   multiply_half<T>(c, a, b, 0);
   multiply_half<T>(c, a, b, 1);
-}
-
-__device__ __forceinline__ Block transposed(const Block& x) {
-  Block result;
-#pragma unroll
-  for (int w = 0; w < 4; ++w) {
-    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
-        : "=r"(result[w])
-        : "r"(x[w % 2 * 2 + w / 2]));
-  }
-  return result;
 }
 
 // Rows in shared memory. Their padding keeps those of a block in different banks.
@@ -113,29 +112,43 @@ struct alignas(16) Matrix {
   __device__ __forceinline__ T* operator[](int row) { return rows[row]; }
 
   __device__ __forceinline__ Block block(int row, int column) const {
-    const int lane = threadIdx.x % kWarp;
-    Block x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address(row + lane % 16, column + lane / 16 * 8))
-                 : "memory");
-    return x;
+    return read<false, false>(row, column);
   }
 
   __device__ __forceinline__ Block transposed_block(int row, int column) const {
-    const int lane = threadIdx.x % kWarp;
-    Block x;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address(row + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8))
-                 : "memory");
-    return x;
+    return read<true, true>(row, column);
+  }
+
+  __device__ __forceinline__ Factor factor(int row, int column) const {
+    return {read<false, true>(row, column)};
+  }
+
+  __device__ __forceinline__ Factor transposed_factor(int row, int column) const {
+    return {read<true, false>(row, column)};
   }
 
  private:
-  __device__ __forceinline__ uint32_t address(int row, int column) const {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(rows)) +
-           (row * (kColumns + 8) + column) * sizeof(T);
+  // Reads four quarters, down and then across or the other way round, and perhaps transposes each.
+  template <bool kTransposes, bool kGoesAcross>
+  __device__ __forceinline__ Block read(int row, int column) const {
+    const int lane = threadIdx.x % kWarp;
+    row += kGoesAcross ? lane / 16 * 8 + lane % 8 : lane % 16;
+    column += kGoesAcross ? lane & 8 : lane / 16 * 8;
+    const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(rows)) +
+                             (row * (kColumns + 8) + column) * sizeof(T);
+    Block x;
+#define POINTATTN_READ(option)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                             \
+               : "r"(address)                                                               \
+               : "memory")
+    if constexpr (kTransposes) {
+      POINTATTN_READ(".trans");
+    } else {
+      POINTATTN_READ("");
+    }
+#undef POINTATTN_READ
+    return x;
   }
 };
 

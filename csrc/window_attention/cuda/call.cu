@@ -1,86 +1,91 @@
 // window_attention on CUDA: checks the windows, prepares what the passes read, and runs them.
 // The kernels here have a thread for each position, or for each word that they write.
-#include "window_attention/cuda/tensor.cuh"
+#include "window_attention/cuda/tuned.cuh"
 
 namespace pointattn {
 namespace {
 
-// `lowest` is cleared; its last column counts how often each point is listed.
+// By position, and cleared before use.
+struct alignas(16) Notes {
+  int lowest[kTunedAxes];  // of a window's offsets, at its first position
+  int listed;              // how often the point of this number is in `order`
+};
+
+// The boundary at which the window of position i ends. The lanes, whose positions follow each
+// other, first narrow the search together, which takes a fifth of the dependent loads.
+__device__ int64_t find_window(const IndexView& ptr, int64_t i) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t last = ptr.size - 1;
+  int64_t low = 1;
+  for (int64_t range = last; range > 1;) {
+    range = (range + kWarp - 1) / kWarp;
+    const int64_t probe = low + (lane + 1) * range - 1;
+    low += range * __popc(__ballot_sync(kAllLanes, probe < last && ptr[probe] <= i - lane));
+  }
+  low = min(low, last);
+  const int64_t near = min(low + kWarp, last);
+  return first_at_least(ptr, low, ptr[near] > i ? near : last, i + 1);
+}
+
+// `sites` and `declined` are null where no tuned kernel runs.
 __global__ void locate_kernel(IndexView ptr, IndexView order, IndexView coords, int axes,
-                              Member* members, Offsets* offsets, Offsets* lowest) {
+                              Member* members, Site* sites, Notes* notes, int* declined,
+                              bool with_lowest) {
   const int64_t i = global_thread();
+  const int lane = threadIdx.x % kWarp;
   bool valid = i >= ptr.size || is_boundary(ptr, i);
-  int64_t begin = 0, end = 0, point = 0, anchor = 0;
+  int64_t begin = 0, end = 0, anchor = 0;
+  const int64_t point = i < order.size ? order[i] : 0;
+  const bool is_new =
+      i < order.size && order.allows(point) && atomicAdd(&notes[point].listed, 1) == 0;
+  const int64_t next = find_window(ptr, i);
   if (i < order.size) {
-    const int64_t next = first_at_least(ptr, 1, ptr.size - 1, i + 1);
-    begin = ptr[next - 1], end = ptr[next], point = order[i];
-    valid = valid && begin >= 0 && begin <= i && order.allows(point) &&
-            order.allows(anchor = order[begin]) && atomicAdd(&lowest[point][3], 1) == 0;
+    begin = ptr[next - 1], end = ptr[next];
+    valid = valid && is_new && begin >= 0 && begin <= i && order.allows(anchor = order[begin]);
   }
   assert_valid_index(valid);
   const bool is_member = valid && i < order.size;
-  if (is_member)
+  if (is_member) {
     members[i] = {static_cast<int>(point), static_cast<int>(begin), static_cast<int>(end)};
-  if (axes == 0) return;
+  }
+  if (!sites) return;
 
-  const int lane = threadIdx.x % kWarp;
-  Offsets own = {};
+  Site site = {{}, static_cast<int>(point)};
 #pragma unroll
-  for (int a = 0; a < kTensorAxes; ++a) {
+  for (int a = 0; a < kTunedAxes; ++a) {
     if (is_member && a < axes) {
-      own[a] =
+      site.offsets[a] =
           row_of_pair(coords[point * axes + a], coords[anchor * axes + a], 2 * kFar + 1) - kFar;
     }
-    int least = own[a];
+    if (abs(site.offsets[a]) >= kFar) *declined = 1;
+    if (!with_lowest) continue;
+    int least = site.offsets[a];
     for (int ahead = 1; ahead < kWarp; ahead *= 2) {
       const int other = __shfl_down_sync(kAllLanes, least, ahead);
       if (i + ahead < end) least = min(least, other);
     }
-    if (is_member && least < 0 && (lane == 0 || i == begin)) atomicMin(&lowest[begin][a], least);
+    if (is_member && least < 0 && (lane == 0 || i == begin)) {
+      atomicMin(&notes[begin].lowest[a], least);
+    }
   }
-  if (is_member) offsets[i] = own;
+  if (is_member) sites[i] = site;
 }
 
-// Rounds the vector tables to T, and cuts them into blocks. What they lack becomes zeros.
+// For TableTerms: cuts the tables, and counts offsets from their window's lowest.
 template <typename T>
-__global__ void cut_tables_kernel(Sweep<T> s, int channels, uint32_t* blocks, float* bias_rows) {
+__global__ void prepare_products_kernel(Sweep<T> s, int channels, uint32_t* blocks,
+                                        float* bias_rows, Site* sites, const Notes* notes) {
   const int64_t i = global_thread();
-  const int word = i % 4, lane = i / 4 % kWarp, depth = channels / kBlock;
-  const int channel = i / (4 * kWarp) % depth * kBlock + word / 2 * 8 + lane % 4 * 2;
-  const int64_t lines = i / (4 * kWarp * depth) * kBlock + word % 2 * 8 + lane / 4;
-  const int line = lines % kMostTableRows, axis = lines / kMostTableRows % kTensorAxes;
-  const int table = lines / (kMostTableRows * kTensorAxes) % kVectorTables;
-  const int head = lines / (kMostTableRows * kTensorAxes * kVectorTables);
-  const bool exists = axis < s.axes && line < s.rows;
-  const int64_t row = s.row_of(axis * s.rows + row_at_line(table, line, s.rows), head);
-  const Scalars<T> source = s.tables[table];
-  const int64_t element = row * s.channels + channel;
-  blocks[i] = exists && source && channel < s.channels
-                  ? rounded<T>(source[element], source[element + 1])
-                  : 0;
-  if (table != kTableQ || channel > 0) return;
-  const float bias = exists && s.tables[kTableBias] ? s.tables[kTableBias][row] : 0;
-  bias_rows[(int64_t{head} * kTensorAxes + axis) * kMostTableRows + line] = bias;
-}
-
-// A thread for each position and head.
-template <typename T>
-__global__ void summarise_kernel(Sweep<T> s, Rows<T> out, Rows<T> rest, const Acc<T>* stats,
-                                 Summary<Acc<T>>* summaries) {
-  constexpr int V = kSumWidth<T>;
-  const int64_t position = global_thread() / s.heads, head = global_thread() % s.heads;
-  if (position >= s.points) return;
-  const int point = s.members[position].point;
-  Acc<T> mean_grad = 0;
-#pragma unroll 4
-  for (int c = 0; c < s.channels; c += V) {
-    const int64_t column = head * s.channels + c;
-    Channels<T> result = widen(load<V>(out[point] + column));
-    if constexpr (kHasRest<T>) result = result + widen(load<V>(rest[point] + column));
-    mean_grad = add_dot(mean_grad, widen(load<V>(s.grad[point] + column)), result);
+  cut_tables(s, channels, i, blocks, bias_rows);
+  if (i >= s.points) return;
+  const Notes window = notes[s.members[i].begin];
+  Site site = sites[i];
+#pragma unroll
+  for (int a = 0; a < kTunedAxes; ++a) {
+    site.offsets[a] -= window.lowest[a];
+    if (site.offsets[a] > (s.rows - 1) / 2) *s.declined = 1;
   }
-  stats += 2 * s.row_of(point, head);
-  summaries[head * s.points + position] = {stats[0], normaliser(stats[1]), mean_grad};
+  sites[i] = site;
 }
 
 // A Sweep with its memory, but without outputs.
@@ -94,23 +99,30 @@ class Call {
     sweep = {x.points(),       x.heads(),        x.channels(),
              x.axes,           x.rows,           static_cast<Acc<T>>(x.scale),
              rows_of<T>(*x.q), rows_of<T>(*x.k), rows_of<T>(*x.v)};
-    for (int t = 0; t < kTables; ++t) sweep.tables[t] = Scalars<T>(x.tables[t]);
+    for (int t = 0; t < kTables; ++t) {
+      sweep.tables[t] = Scalars<T>(x.tables[t]);
+      sweep.given |= x.tables[t].has_value() << t;
+    }
     if (x.coords) sweep.coords = x.coords->view;
 
-    const bool suits = suits_tensor_cores(sweep);
-    const int64_t points = x.points(), axes = suits ? x.axes : 0;
+    const bool suits = suits_tuned_kernels(launch, sweep);
+    const bool multiplies = suits && sizeof(T) == 2 && sweep.has_vector_tables();
+    const int64_t points = x.points();
     Member* const members = allocate<Member>(points);
-    Offsets* const offsets = allocate<Offsets>(axes ? points : 0);
-    Offsets* const lowest = allocate<Offsets>(points + 1);
+    Site* const sites = suits ? allocate<Site>(points) : nullptr;
+    static_assert(sizeof(Claims) == sizeof(Notes));  // They share one cleared tensor.
+    Notes* const notes = allocate<Notes>(points + 1 + x.heads());
     launch.zero(held_.back());
-    launch(locate_kernel, ceil_div(std::max(points, x.ptr.view.size), kThreads), kThreads, 0,
-           x.ptr.view, x.order.view, sweep.coords, axes, members, offsets, lowest);
+    sweep.claims = reinterpret_cast<Claims*>(notes + points + 1);
+    sweep.is_ordered = deterministic_algorithms();
     sweep.members = members;
-    sweep.offsets = offsets;
-    sweep.lowest = lowest;
-    if (suits) sweep.declined = lowest[points].values;
+    sweep.sites = sites;
+    if (suits) sweep.declined = &notes[points].listed;
+    launch(locate_kernel, ceil_div(std::max(points, x.ptr.view.size), kThreads), kThreads, 0,
+           x.ptr.view, x.order.view, sweep.coords, x.axes, members, sites, notes, sweep.declined,
+           multiplies);
     if constexpr (sizeof(T) == 2) {
-      if (suits && sweep.has_vector_tables()) cut_tables();
+      if (multiplies) prepare_products(sites, notes);
     }
   }
 
@@ -121,12 +133,13 @@ class Call {
   }
 
  private:
-  void cut_tables() {
-    const int channels = tensor_channels(sweep.channels);
-    const int64_t words = block_index(sweep.heads, 0, 0, 0, 0, channels) * 4 * kWarp;
+  void prepare_products(Site* sites, const Notes* notes) {
+    const int channels = tuned_channels(sweep.channels);
+    const int64_t words = int64_t{sweep.heads} * blocks_of_head(channels) * 4 * kWarp;
     uint32_t* const blocks = allocate<uint32_t>(words);
-    float* const bias_rows = allocate<float>(int64_t{sweep.heads} * kTensorAxes * kMostTableRows);
-    launch(cut_tables_kernel<T>, words / kThreads, kThreads, 0, sweep, channels, blocks, bias_rows);
+    float* const bias_rows = allocate<float>(int64_t{sweep.heads} * kTunedAxes * kMostTableRows);
+    launch(prepare_products_kernel<T>, ceil_div(std::max<int64_t>(words, sweep.points), kThreads),
+           kThreads, 0, sweep, channels, blocks, bias_rows, sites, notes);
     sweep.table_blocks = reinterpret_cast<const uint4*>(blocks);
     sweep.bias_rows = bias_rows;
   }
@@ -155,12 +168,11 @@ void WindowKernels<Target::cuda>::backward(const WindowAttention& x, const Atten
     Call<T> call(x);
     Sweep<T>& sweep = call.sweep;
     const int64_t rows = int64_t{x.points()} * x.heads();
-    auto* const summaries = call.template allocate<Summary<Acc<T>>>(rows);
+    sweep.summaries = call.template allocate<Summary<Acc<T>>>(rows);
     sweep.grad = rows_of<T>(grad);
-    sweep.summaries = summaries;
-    call.launch(summarise_kernel<T>, ceil_div(rows, kThreads), kThreads, 0, sweep,
-                rows_of<T>(result.out), kHasRest<T> ? rows_of<T>(result.rest) : Rows<T>{},
-                input_data<Acc<T>>(result.stats), summaries);
+    sweep.out = rows_of<T>(result.out);
+    if (kHasRest<T>) sweep.rest = rows_of<T>(result.rest);
+    sweep.stats = const_cast<Stats<Acc<T>>*>(input_data<Stats<Acc<T>>>(result.stats));
     sweep.first = output_data<T>(*grads.q);
     run_pass<Pass::queries>(call.launch, *x.q, sweep, grads);
     sweep.first = output_data<T>(*grads.k);

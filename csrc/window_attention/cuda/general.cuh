@@ -52,6 +52,7 @@ class GeneralSweep {
                           : shared + teams.before_bins()) {}
 
   __device__ __forceinline__ void run() {
+    if (keeps_histograms()) clear_sums();
     stage_tables();
     const int count = teams_.count();
     for (int64_t tile = part_; tile * count < s_.points; tile += s_.parts) {
@@ -69,7 +70,7 @@ class GeneralSweep {
       } else {
         pull_back(position);
       }
-      if (keeps_histograms()) add_table_grads(tile == part_);
+      if (keeps_histograms()) add_table_grads();
     }
   }
 
@@ -105,8 +106,9 @@ class GeneralSweep {
   __device__ __forceinline__ Vector table_row(int table, int slot, int column) const {
     const Scalars<T>& rows = s_.tables[table];
     const int64_t element = s_.row_of(slot, head_) * s_.channels + column;
-    if (sizeof(T) == 2 && !rows.widened)
+    if (sizeof(T) == 2 && !rows.widened) {
       return widen(load<V>(static_cast<const T*>(rows.data) + element));
+    }
     return load<V>(static_cast<const A*>(rows.data) + element);
   }
 
@@ -236,17 +238,28 @@ class GeneralSweep {
     if (column_ == 0) s_.stats[s_.row_of(own_.point, head_)] = softmax.stats();
   }
 
-  __device__ __forceinline__ void pull_back(int64_t position) const {
-    Summary<A>* const summaries = s_.summaries + int64_t{head_} * s_.points;
-    Summary<A> query = {};
-    if (sizeof(T) == 2 && !kOwnsKeys && s_.declined) {
+  __device__ __forceinline__ Summary<A> summarise() const {
+    if (sizeof(T) == 2 && s_.declined) {
       // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
       const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
-      query = {softmax.highest, normaliser(softmax.sum), softmax.mean()[0]};
-      if (writes() && column_ == 0) summaries[position] = query;
-    } else if (!kOwnsKeys && position < s_.points) {
-      query = summaries[position];
+      return {softmax.highest, normaliser(softmax.sum), softmax.mean()[0]};
     }
+    A mean_grad = 0;
+    for (int column = lane_ * V; column < s_.channels; column += teams_.lanes * V) {
+      const auto of = [&](Rows<T> x) {
+        return widen(load<V>(x[own_.point] + head_ * s_.channels + column));
+      };
+      mean_grad =
+          add_dot(mean_grad, of(s_.grad), kHasRest<T> ? of(s_.out) + of(s_.rest) : of(s_.out));
+    }
+    const Stats<A> stats = s_.stats[s_.row_of(own_.point, head_)];
+    return {stats[0], normaliser(stats[1]), reduce_lanes(mean_grad, 1, teams_.lanes, Plus{})};
+  }
+
+  __device__ __forceinline__ void pull_back(int64_t position) const {
+    Summary<A>* const summaries = s_.summaries + int64_t{head_} * s_.points;
+    Summary<A> query = kOwnsKeys ? Summary<A>{} : summarise();
+    if (!kOwnsKeys && writes() && column_ == 0) summaries[position] = query;
 
     Vector first = {}, second = {}, first_piece = {}, second_piece = {};
     const auto take = [&](const Pair& pair) {
@@ -269,16 +282,32 @@ class GeneralSweep {
     if (kOwnsKeys) store(s_.second + output(), second);
   }
 
+  // The thread's pack of a row of a table's sums; the very first thread of a team has the bias.
+  __device__ __forceinline__ A* sum_of(int table, int slot) const {
+    if (!s_.sums.wants(table) || column_ >= (table == kTableBias ? 1 : s_.channels)) return nullptr;
+    const int64_t row = slot / s_.rows * int64_t{s_.sums.rows} + slot % s_.rows;
+    return s_.sums_of(part_, head_) + s_.sums.starts[table] +
+           (table == kTableBias ? row : row * s_.sums.channels + column_);
+  }
+
+  __device__ __forceinline__ void clear_sums() const {
+    for (int slot = team_; slot < s_.slots(); slot += teams_.count()) {
+#pragma unroll
+      for (int t = 0; t < kVectorTables; ++t) {
+        if (A* const sum = sum_of(t, slot)) *reinterpret_cast<Vector*>(sum) = {};
+      }
+      if (A* const sum = sum_of(kTableBias, slot)) *sum = 0;
+    }
+  }
+
   // Here a team takes table rows.
-  __device__ __forceinline__ void add_table_grads(bool is_first) const {
+  __device__ __forceinline__ void add_table_grads() const {
     Vector* const factors = reinterpret_cast<Vector*>(tables_ + kVectorTables * teams_.staged);
     factors[threadIdx.x] = writes() ? held_.x : Vector{};
     if (teams_.histograms > 1) factors[kTeamThreads + threadIdx.x] = writes() ? held_.y : Vector{};
     __syncthreads();
     if (column_ >= s_.channels) return;
-    const int64_t part = part_ * s_.sums_per_part;
-    for (int64_t slot = team_; slot < s_.slots(); slot += teams_.count()) {
-      const int64_t row = s_.row_of(slot, head_);
+    for (int slot = team_; slot < s_.slots(); slot += teams_.count()) {
       for (int which = 0; which < teams_.histograms; ++which) {
         Vector sum = {};
         A total = 0;
@@ -288,12 +317,10 @@ class GeneralSweep {
           sum = sum + factors[which * kTeamThreads + i] * *bin;
           total += *bin;
         }
-        if (A* const sums = which ? s_.sums[kTableV] : s_.sums[kOwnsKeys ? kTableK : kTableQ]) {
-          add_to_own(sums + part + row * s_.channels + column_, sum, is_first);
-        }
-        if (A* const sums = s_.sums[kTableBias]; sums && which == 0 && column_ == 0) {
-          add_to_own(sums + part + row, Pack<A, 1>{total}, is_first);
-        }
+        A* const target =
+            which ? sum_of(kTableV, slot) : sum_of(kOwnsKeys ? kTableK : kTableQ, slot);
+        if (target) atomic_add(target, sum);  // which need not be waited for
+        if (A* const bias = sum_of(kTableBias, slot); bias && which == 0) atomicAdd(bias, total);
       }
     }
   }

@@ -1,6 +1,6 @@
 // What the kernels of window_attention have in common. Points are taken by their position in
 // `order`. Each of three passes gives a block a tile of consecutive positions, its own, and sweeps
-// over the others of their windows. So every output has one owner, and results repeat bit for bit.
+// over the others of their windows. So every output has one owner.
 #pragma once
 
 #include "common/cuda/softmax.cuh"
@@ -11,16 +11,25 @@ namespace pointattn {
 // Forward, and backward into the queries, own queries. Backward into the keys owns keys and values.
 enum class Pass { forward, queries, keys };
 
-// What the tensor cores serve: so many axes, and offsets below kFar.
-constexpr int kTensorAxes = 3, kFar = 1 << 26;
+// What the tuned kernels serve: so many axes, and offsets below kFar.
+constexpr int kTunedAxes = 3, kFar = 1 << 26;
+
+// The channels that the tuned kernels take for so many, or 0.
+inline int tuned_channels(int channels) {
+  return channels <= 16 ? 16 : channels <= 32 ? 32 : channels <= 64 ? 64 : 0;
+}
 
 struct alignas(16) Member {
   int point;
   int begin, end;  // the positions of its window
 };
 
-// Coordinates less those of the window's first member, clamped to kFar.
-using Offsets = Pack<int, 4>;
+// What the tuned kernels need of an other.
+struct alignas(16) Site {
+  // Coordinates less those of the window's first member; for TableTerms, less the window's lowest.
+  int offsets[kTunedAxes];
+  int point;
+};
 
 // What backward needs of a query and head.
 template <typename A>
@@ -33,63 +42,139 @@ struct alignas(16) Summary {
   }
 };
 
+struct alignas(16) Claims {
+  unsigned of_pass[3];
+};
+
+// Each part and head has its own sums for the table gradients. They are padded, so that the tuned
+// kernels check no bounds, and laid out [table][axis][row][channel].
+template <typename A>
+struct PartSums {
+  A* data;
+  int64_t size;             // of one part and head; 0 if no table wants a gradient
+  int64_t starts[kTables];  // negative for an unwanted table
+  int rows, channels;
+
+  __host__ __device__ bool wants(int table) const { return starts[table] >= 0; }
+
+  // `threads` threads clear one part and head, and must meet before they add to it.
+  __device__ __forceinline__ void clear(A* own, int thread, int threads) const {
+    for (int64_t i = thread; i < size / kSumWidth<A>; i += threads) {
+      reinterpret_cast<uint4*>(own)[i] = {};
+    }
+  }
+};
+
 template <typename T>
 struct Sweep {
   using A = Acc<T>;
 
   int points, heads, channels, axes, rows;
   A scale;
-  Rows<T> q, k, v, grad;
+  Rows<T> q, k, v, grad, out, rest;
   Scalars<T> tables[kTables];
+  unsigned given;  // a bit per table
   IndexView coords;
 
   // By position.
   const Member* members;
-  const Offsets* offsets;
-  const Offsets* lowest;  // of a window's offsets, at its first position
-  Summary<A>* summaries;  // by head first
+  const Site* sites;
+  Summary<A>* summaries;  // by head first; the queries' pass writes them for the keys'
 
-  // For the tensor cores, which set `declined` to leave the call to the general kernel. It is null
-  // where they do not run.
+  // For TableTerms.
   const uint4* table_blocks;
   const float* bias_rows;
+
+  // For the look-up kernel: by head, how many tiles have been claimed.
+  Claims* claims;
+  bool is_ordered;  // whether the table gradients must repeat bit for bit
+
+  // Set to leave a call to the general kernel; null where no tuned kernel runs.
   int* declined;
 
   // out and rest; or the gradient of q; or those of k and v.
   T *first, *second;
-  Stats<A>* stats;
+  Stats<A>* stats;  // which backward only reads
 
-  // Blocks are numbered by part, then head. Part p takes every parts-th tile, and overwrites its
-  // own copy of each table gradient that is not null, at sums[t] + p * sums_per_part.
+  // Blocks are numbered by part, then head. Part p takes every parts-th tile, or claims them.
   int parts;
-  A* sums[kTables];
-  int64_t sums_per_part;
+  PartSums<A> sums;
 
   __host__ __device__ int slots() const { return axes * rows; }
-
-  __host__ __device__ bool has_vector_tables() const {
-    return tables[kTableQ] || tables[kTableK] || tables[kTableV];
-  }
+  __host__ __device__ bool has_vector_tables() const { return given % (1 << kVectorTables); }
 
   __device__ __forceinline__ int64_t row_of(int64_t point_or_slot, int head) const {
     return point_or_slot * heads + head;
   }
+
+  // One thread makes all additions to an element, so their order is fixed.
+  __device__ __forceinline__ A* sums_of(int part, int head) const {
+    return sums.data + row_of(part, head) * sums.size;
+  }
+
+  // Asks L2 for a pack of the rows that a pass reads, a tile before it does.
+  template <Pass pass>
+  __device__ __forceinline__ void prefetch(int point, int offset) const {
+    const auto ask = [&](Rows<T> rows) {
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(rows.data + add_product(offset, point, rows.stride)));
+    };
+    ask(q), ask(k), ask(v);
+    if (pass != Pass::forward) ask(grad);
+    if (pass == Pass::queries) ask(out);
+    if (pass == Pass::queries && kHasRest<T>) ask(rest);
+  }
 };
+
+// What a tuned kernel knows of a call as it is compiled: at most so many channels, and with
+// `fixed_axes` exactly these channels, axes and tables. That saves it registers and branches.
+template <int most_channels, int fixed_axes = 0, unsigned fixed_tables = 0, int most_rows = 64,
+          int tile = 64>
+struct Shape {
+  static constexpr bool kIsFixed = fixed_axes > 0;
+  static constexpr int kChannels = most_channels, kAxes = kIsFixed ? fixed_axes : kTunedAxes;
+
+  // For the tensor cores: the rows of a vector table, a block's own positions, its threads, and its
+  // first load of others. That is longer, as small windows stick out of a tile at both ends.
+  static constexpr int kRows = most_rows, kTile = tile, kThreads = 2 * tile,
+                       kMostOthers = tile + 32;
+
+  static constexpr bool may_have(Table table) { return !kIsFixed || fixed_tables >> table & 1; }
+
+  template <typename T>
+  static bool fits(const Sweep<T>& s) {
+    const auto is_aligned = [](Rows<T> x) {
+      return (reinterpret_cast<uintptr_t>(x.data) | x.stride * sizeof(T)) % sizeof(uint4) == 0;
+    };
+    return s.channels == kChannels && s.axes == kAxes && s.given == fixed_tables &&
+           std::ranges::all_of(std::array{s.q, s.k, s.v, s.grad, s.out, s.rest}, is_aligned);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static int channels(const Sweep<T>& s) {
+    return kIsFixed ? kChannels : s.channels;
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static int axes(const Sweep<T>& s) {
+    return kIsFixed ? kAxes : s.axes;
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static bool has(const Sweep<T>& s, Table table) {
+    return (kIsFixed ? fixed_tables : s.given) >> table & 1;
+  }
+};
+
+// `x`, which the compiler must now keep in a register, and cannot work out anew at each use.
+__device__ __forceinline__ uint32_t pinned(uint32_t x) {
+  return __shfl_sync(kAllLanes, x, threadIdx.x % kWarp);
+}
 
 // What rounding to T takes from `x`.
 template <typename T, int V>
 __device__ __forceinline__ Pack<float, V> rest_of(const Pack<float, V>& x) {
   return x + widen(convert<T>(x)) * -1.f;
-}
-
-// Adds to sums that only this thread touches, and that its first tile overwrites.
-template <typename A, int V>
-__device__ __forceinline__ void add_to_own(A* sums, const Pack<A, V>& terms, bool is_first) {
-  if (is_first) {
-    *reinterpret_cast<Pack<A, V>*>(sums) = terms;
-  } else {
-    atomic_add(sums, terms);  // which need not be waited for
-  }
 }
 
 // Runs a pass, and overwrites those of the table gradients in `grads` that belong to it.

@@ -3,30 +3,21 @@
 // declined. So nothing is clamped, and a point sees each of the other side's values at another row.
 #pragma once
 
+#include "window_attention/cuda/table_blocks.cuh"
 #include "window_attention/cuda/tile.cuh"
+#include "window_attention/cuda/values.cuh"
 
 namespace pointattn {
 
-constexpr int kValues = 32, kMostTableRows = 2 * kValues;  // of an axis
-
-// Tables of the queries are read backwards, so that on both sides the value v of the other point
-// lies at the line v - own + (L - 1) / 2.
-__device__ __forceinline__ int row_at_line(int table, int line, int rows) {
-  const int last = (rows - 1) / 2 * 2;
-  return table != kTableK && line <= last ? last - line : line;
-}
-
-// In table_blocks, the block that begins at a line and a channel.
-__host__ __device__ inline int64_t block_index(int head, int table, int axis, int line, int channel,
-                                               int channels) {
-  const int64_t lines =
-      ((int64_t{head} * kVectorTables + table) * kTensorAxes + axis) * kMostTableRows;
-  return (lines + line) / kBlock * (channels / kBlock) + channel / kBlock;
-}
-
-template <typename T, int kChannels, Pass pass>
+template <typename T, typename Shape, Pass pass>
 class TableTerms {
-  static constexpr int kDepth = kChannels / kBlock, kColumns = kTensorAxes * kValues;
+  static constexpr int kChannels = Shape::kChannels, kDepth = kChannels / kBlock;
+  static constexpr int kTile = Shape::kTile, kMostOthers = Shape::kMostOthers;
+  static constexpr int kAxes = Shape::kAxes, kLines = Shape::kRows;
+
+  using Layout = Values<Shape>;
+  static constexpr int kValueBlocks = Layout::kBlocks, kColumns = kValueBlocks * kBlock;
+
   static constexpr bool kOwnsKeys = pass == Pass::keys;
   static constexpr Table kOwnTable = kOwnsKeys ? kTableK : kTableQ;
 
@@ -34,51 +25,100 @@ class TableTerms {
   template <Table table>
   using Product = std::conditional_t<table == kTableV, T, Half>;
 
-  // One instruction compares two values, and gives float16's 1. As bfloat16 that is 1 / 128.
-  template <typename U>
-  static constexpr float kUnhot = std::is_same_v<U, Half> ? 1 : 128;
+  // Those with table_k are not scaled down. Beside float16 features they keep their rest as well.
+  static constexpr int kOfKey = !Shape::may_have(kTableK) ? 0 : std::is_same_v<T, Half> ? 2 : 1;
+  static constexpr int kOfQuery = pass != Pass::forward && Shape::may_have(kTableV) ? 2 : 1;
+
+  using Lines = Matrix<T, kTile, kAxes * kLines>;
+  using Total = Sums[kDepth];
 
  public:
-  using Coordinate = __half;
-  using Tile = Side<T, kChannels, Coordinate>;
+  // How many blocks should share the registers of a processor.
+  static constexpr int kBlocks = kChannels == 16 && pass != Pass::queries ? 3 : 2;
 
-  // For each table, every row's products by axis and value. After a sweep, histograms by line.
-  using Shared = Matrix<T, kTile, (pass == Pass::forward ? 2 : 3) * kColumns>;
+  using Own = Side<T, kTile, Shape, uint16_t>;
+  using Others = Side<T, kMostOthers, Shape, uint16_t>;
+
+  union Shared {
+    // Each row's products by table, axis and value.
+    struct {
+      Matrix<T, kTile, (kOwnsKeys ? kOfKey : kOfQuery) * kColumns> own;
+      Matrix<T, kMostOthers, (kOwnsKeys ? kOfQuery : kOfKey) * kColumns> others;
+    } products;
+    Lines histograms[pass == Pass::queries ? kOfQuery : 1];  // after a backward sweep
+  };
 
   static size_t extra_bytes(const Sweep<T>&, bool) { return 0; }
 
   // Columns that are never written must still be finite.
-  __device__ TableTerms(const Sweep<T>& s, Shared& shared, float*, const Tile& own,
-                        const Tile& others)
-      : s_(s), shared_(shared), own_(own), others_(others), head_(blockIdx.x % s.heads) {
-    for (int i = threadIdx.x; i < sizeof(Shared) / sizeof(uint4); i += kSweepThreads) {
+  __device__ TableTerms(const Sweep<T>& s, Shared& shared, float*, const Own& own,
+                        const Others& others)
+      : s_(s),
+        shared_(shared),
+        own_(own),
+        others_(others),
+        head_(blockIdx.x % s.heads),
+        blocks_(s, head_),
+        sums_(s.sums_of(blockIdx.x / s.heads, head_)) {
+    for (int i = threadIdx.x; i < sizeof(Shared) / sizeof(uint4); i += Shape::kThreads) {
       reinterpret_cast<uint4*>(&shared)[i] = {};
     }
   }
 
-  __device__ __forceinline__ __half coordinate(int axis, int offset, bool) const {
-    if (offset > middle()) *s_.declined = 1;
-    return __int2half_rn(axis < s_.axes ? min(offset, middle()) : -1);
+  __device__ __forceinline__ uint16_t coordinate(int axis, int offset, bool) const {
+    return axis < axes() ? Layout::kZero + offset : 0;
   }
 
   __device__ __forceinline__ void begin_tile() {
-    project_side<!kOwnsKeys>(own_);
+    for_axes([&](int a) { project_side<!kOwnsKeys>(own_, shared_.products.own, warp_row(), a); });
 #pragma unroll
-    for (int b = 0; b < kColumns / kBlock; ++b) of_weights_[b] = of_logit_grads_[b] = {};
+    for (int b = 0; b < kValueBlocks; ++b) of_weights_[b] = of_logit_grads_[b] = {};
   }
 
-  __device__ __forceinline__ void begin_others() const { project_side<kOwnsKeys>(others_); }
+  // The whole block calls this. Its warps share the rows beyond a tile by axis.
+  __device__ __forceinline__ void begin_others(int count) {
+    if ((kOwnsKeys ? kOfQuery : kOfKey) == 0) return;
+    const auto project = [&](int first, int axis) {
+      project_side<kOwnsKeys>(others_, shared_.products.others, first, axis);
+    };
+    if (warp_row() < count) for_axes([&](int a) { project(warp_row(), a); });
+    if (count <= kTile) return;
+    __syncthreads();
+#pragma unroll 1
+    for (int unit = threadIdx.x / kWarp; unit / kAxes * kBlock < count - kTile;
+         unit += kTile / kBlock) {
+      if (unit % kAxes < axes()) project(kTile + unit / kAxes * kBlock, unit % kAxes);
+    }
+  }
 
+  // Adds the terms of table_q to logits that are not yet scaled, and those of table_v to the
+  // gradients of the weights.
   template <int N>
-  __device__ __forceinline__ void add_to_logits(Sums (&logits)[N], int first) const {
-    if (projects(kTableQ)) add_products<kTableQ>(logits, first);
-    if (projects(kTableK)) add_products<kTableK>(logits, first);
+  __device__ __forceinline__ void add_of_query(Sums (&logits)[N], Sums (&grads)[N],
+                                               int first) const {
+    const bool of_logits = projects(kTableQ), of_grads = pass != Pass::forward && projects(kTableV);
+    if (of_logits && of_grads) {
+      for_value_blocks([&](int b) {
+        add_products<kTableQ>(logits, first, b);
+        add_products<kTableV>(grads, first, b);
+      });
+    } else if (of_logits) {
+      for_value_blocks([&](int b) { add_products<kTableQ>(logits, first, b); });
+    } else if (of_grads) {
+      for_value_blocks([&](int b) { add_products<kTableV>(grads, first, b); });
+    }
   }
 
+  __device__ __forceinline__ bool has_of_key() const { return projects(kTableK); }
+
+  // Adds those of table_k and table_bias to the scaled logits.
   template <int N>
-  __device__ __forceinline__ void add_to_weight_grads(Sums (&grads)[N], int first) const {
-    if (projects(kTableV)) add_products<kTableV>(grads, first);
+  __device__ __forceinline__ void add_of_key(Sums (&logits)[N], int first) const {
+    if (has_of_key()) for_value_blocks([&](int b) { add_products<kTableK>(logits, first, b); });
   }
+
+  // Whether the weights' gradients are rounded otherwise than their mean.
+  __device__ __forceinline__ bool drifts() const { return counts_weights(); }
 
   __device__ __forceinline__ void rescale(float upper, float lower) {
     if (!counts_weights()) return;
@@ -86,261 +126,275 @@ class TableTerms {
     for (Sums& sums : of_weights_) sums.scale(upper, lower);
   }
 
-  __device__ __forceinline__ void count_weights(const Block& weights, int first) {
-    if (counts_weights()) count(of_weights_, weights, first);
-  }
-
-  __device__ __forceinline__ void count_logit_grads(const Sums&, const Block& grads, int first) {
-    if (projects(kOwnTable)) count(of_logit_grads_, grads, first);
-  }
-
-  // Adds the tables' share to `total`. The factors normalise the lane's rows in the forward pass.
-  __device__ __forceinline__ void end_tile(Sums (&total)[kDepth], float upper, float lower,
-                                           bool is_first) const {
-    if (pass != Pass::forward && projects(kOwnTable)) {
-      lay_out(of_logit_grads_, 1, 1);
-      if (s_.tables[kOwnTable]) add_rows(total, kOwnTable);
-      add_gradient(kOwnTable, own_.x, kOwnsKeys ? 1 : s_.scale, is_first);
-    }
+  // Sums a block of pairs by the values of the others.
+  __device__ __forceinline__ void count(const Block& weights, const Block& logit_grads, const Sums&,
+                                        int first) {
+    const auto count_with = [&](auto add) {
+      for_value_blocks([&](int b) {
+        const Factor hot = Layout::hot_columns(others_, first, b);
+        add(b, hot, 0);
+        if (2 * b + 1 < Layout::kOctets) add(b, hot, 1);
+      });
+    };
     if (counts_weights()) {
-      lay_out(of_weights_, upper, lower);
-      if (pass == Pass::forward) {
-        add_rows(total, kTableV);
-      } else {
-        add_gradient(kTableV, own_.y, 1, is_first);
-      }
+      count_with([&](int b, const Factor& hot, int half) {
+        multiply_half<T>(of_weights_[b], weights, hot, half);
+        if (pass == Pass::queries) multiply_half<T>(of_logit_grads_[b], logit_grads, hot, half);
+      });
+    } else if (pass != Pass::forward && counts_logit_grads()) {
+      count_with([&](int b, const Factor& hot, int half) {
+        multiply_half<T>(of_logit_grads_[b], logit_grads, hot, half);
+      });
     }
   }
 
-  __device__ __forceinline__ void finish() const {}
+  // Adds the share of table_v to the normalised `total`. The factors normalise the lane's rows.
+  __device__ __forceinline__ void add_values(Total& total, float upper, float lower) {
+    if (!counts_weights()) return;
+    rescale(upper, lower);
+    auto& lines = shared_.products.own;
+    for_axes([&](int a) {
+      __syncwarp();
+      clear(lines, kLines);
+      lay_out(of_weights_, a, lines, 0);
+      __syncwarp();
+      add_rows(total, kTableV, a, lines, 0);
+    });
+  }
+
+  // Takes so many times each weight from the gradient of its logit, in the lane's two rows.
+  __device__ __forceinline__ void recentre(float upper, float lower) {
+#pragma unroll
+    for (int b = 0; b < kValueBlocks; ++b) of_logit_grads_[b].add(of_weights_[b], -upper, -lower);
+  }
+
+  // Adds the own table's share to `total`, and the tile's share to the gradients of the tables.
+  __device__ __forceinline__ void add_grads(Total& total) {
+    if (!counts_logit_grads() && !counts_weights()) return;
+    Lines &of_grads = shared_.histograms[0], &of_weights = std::end(shared_.histograms)[-1];
+    __syncthreads();
+    if (counts_logit_grads()) lay_out(of_logit_grads_, of_grads);
+    if (counts_weights()) lay_out(of_weights_, of_weights);
+    __syncthreads();
+    if (Shape::has(s_, kOwnTable)) {
+      for_axes([&](int a) { add_rows(total, kOwnTable, a, of_grads, a * kLines); });
+    }
+    add_gradient<kOwnTable>(of_grads, own_.x, kOwnsKeys ? 1 : s_.scale);
+    if (counts_weights()) add_gradient<kTableV>(of_weights, own_.y, 1);
+  }
+
+  __device__ __forceinline__ void finish() const {
+    if (!__hbeq2(probe_, probe_) || !isfinite(sums_probe_)) *s_.declined = 1;
+  }
 
  private:
-  using Histogram = Sums[kColumns / kBlock];
-  using Features = Matrix<T, kTile, kChannels>;
+  using Histogram = Sums[kValueBlocks];
 
-  __device__ __forceinline__ int middle() const { return (s_.rows - 1) / 2; }
+  __device__ __forceinline__ int axes() const { return Shape::axes(s_); }
 
-  // The bias joins the products with table_q.
+  // The bias joins the products with table_k.
   __device__ __forceinline__ bool projects(Table table) const {
-    return s_.tables[table] || (table == kTableQ && s_.tables[kTableBias]);
+    return Shape::has(s_, table) || (table == kTableK && Shape::has(s_, kTableBias));
   }
 
   __device__ __forceinline__ bool counts_weights() const {
-    return pass == Pass::forward ? bool(s_.tables[kTableV]) : !kOwnsKeys && s_.sums[kTableV];
+    return !kOwnsKeys && Shape::has(s_, kTableV);
+  }
+
+  __device__ __forceinline__ bool counts_logit_grads() const {
+    return Shape::has(s_, kOwnTable) || (!kOwnsKeys && Shape::has(s_, kTableBias));
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void for_axes(F f) const {
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      if (a == 0 || a < axes()) f(a);
+    }
   }
 
   // A second axis that is absent matches no value, which costs less than a branch.
   template <typename F>
-  __device__ __forceinline__ void for_axes(F f) const {
-    f(0);
-    f(1);
-    if (s_.axes > 2) f(2);
+  __device__ __forceinline__ void for_value_blocks(F f) const {
+    constexpr int kOfTwoAxes = kLines / kBlock;
+#pragma unroll
+    for (int b = 0; b < kOfTwoAxes; ++b) f(b);
+    if (axes() <= 2) return;
+#pragma unroll
+    for (int b = kOfTwoAxes; b < kValueBlocks; ++b) f(b);
   }
 
-  __device__ __forceinline__ Block table_block(int table, int axis, int line, int channel) const {
-    const int64_t index = block_index(head_, table, axis, line, channel, kChannels);
-    return same_bits<Block>(__ldg(s_.table_blocks + index * kWarp + threadIdx.x % kWarp));
+  // The line at which a row sees the value 0.
+  template <typename AnySide>
+  __device__ __forceinline__ int first_line(const AnySide& side, int axis, int row) const {
+    return ((s_.rows - 1) >> 1) + Layout::kZero - side.coords[axis][row];
   }
 
-  template <bool kIsQuery>
-  __device__ __forceinline__ void project_side(const Tile& side) const {
-    if (kIsQuery) {
-      if (projects(kTableQ)) project<kTableQ>(side, side.x);
-      if (pass != Pass::forward && projects(kTableV)) project<kTableV>(side, side.y);
-    } else if (projects(kTableK)) {
-      project<kTableK>(side, side.x);
+  template <bool kIsQuery, typename AnySide, typename Products>
+  __device__ __forceinline__ void project_side(const AnySide& side, Products& products, int first,
+                                               int axis) {
+    if (kBlocks > 2) __syncwarp();  // or the compiler loads all axes at once, and spills
+    if constexpr (kIsQuery) {
+      if (projects(kTableQ)) project<kTableQ>(side, products, first, axis);
+      if (pass != Pass::forward && projects(kTableV)) project<kTableV>(side, products, first, axis);
+    } else if constexpr (kOfKey > 0) {
+      if (projects(kTableK)) project<kTableK>(side, products, first, axis);
     }
   }
 
-  // Multiplies the warp's rows by all lines of a table, and files the products by value.
-  template <Table table>
-  __device__ __forceinline__ void project(const Tile& side, const Features& features) const {
+  // Multiplies 16 rows by all lines of a table's axis, and files the products by value.
+  template <Table table, typename AnySide, typename Products>
+  __device__ __forceinline__ void project(const AnySide& side, Products& products, int first,
+                                          int a) {
+    using U = Product<table>;
     Block x[kDepth];
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) x[d] = features.block(warp_row(), d * kBlock);
-    const float factor = (table == kTableQ ? s_.scale : 1) * kUnhot<Product<table>>;
-    __half2 probe = {};
-    for (int a = 0; a < s_.axes; ++a) {
-      int values[2];
-      uint16_t* targets[2];
+    for (int d = 0; d < kDepth; ++d) {
+      x[d] = (table == kTableV ? side.y : side.x).block(first, d * kBlock);
+    }
+    Sums sums[kLines / kBlock];
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int row = warp_row() + quad() + 8 * r;
-        values[r] = __half2int_rn(side.coords[a][row]) - middle() + pair();
-        targets[r] =
-            reinterpret_cast<uint16_t*>(shared_[row]) + table * kColumns + a * kValues + values[r];
+    for (int i = 0; i < kLines / kBlock * kDepth; ++i) {
+      const int lines = i / kDepth, d = i % kDepth;
+      multiply<T>(sums[lines], x[d], blocks_(table, Cut::lines, a, lines, d));
+    }
+    if (table == kTableK && Shape::has(s_, kTableBias)) add_bias(sums, a);
+#pragma unroll
+    for (int i = 0; i < 2 * (table == kTableK ? kOfKey : 1); ++i) {
+      const int r = i % 2, part = i / 2;
+      uint32_t words[kLines / 8];
+#pragma unroll
+      for (int w = 0; w < kLines / 8; ++w) {
+        const float* const exact = sums[w / 2].values + w % 2 * 4 + 2 * r;
+        const Pack<float, 2> rest = rest_of<U>(Pack<float, 2>{exact[0], exact[1]});
+        words[w] = part ? rounded<U>(rest[0], rest[1]) : rounded<U>(exact[0], exact[1]);
       }
+      const int row = first + quad() + 8 * r, column = (table == kTableV ? 1 : part) * kColumns;
+      const auto values = Layout::file(words, a, first_line(side, a, row), products[row] + column);
 #pragma unroll
-      for (int line = 0; line < kMostTableRows; line += kBlock) {
-        if (line == kMostTableRows - kBlock && line > 2 * middle()) break;
-        Sums products;
-#pragma unroll
-        for (int d = 0; d < kDepth; ++d) {
-          multiply<T>(products, x[d], table_block(table, a, line, d * kBlock));
-        }
-        products.scale(factor, factor);
-        if (table == kTableQ && s_.tables[kTableBias]) {
-          const float* const bias =
-              s_.bias_rows + (int64_t{head_} * kTensorAxes + a) * kMostTableRows + line;
-#pragma unroll
-          for (int e = 0; e < 8; ++e) products[e] += __ldg(bias + column_of(e));
-        }
-        const Block words = rounded<Product<table>>(products);
-#pragma unroll
-        for (int w = 0; w < 4 && table != kTableV; ++w) {
-          probe = __hfma2(same_bits<__half2>(words[w]), __half2{}, probe);
-        }
-#pragma unroll
-        for (int e = 0; e < 8; ++e) {
-          const int step = line + e % 2 + e / 4 * 8;
-          if (static_cast<unsigned>(values[half_of(e)] + step) < kValues) {
-            targets[half_of(e)][step] = words[e / 2] >> e % 2 * 16;
-          }
-        }
+      for (int w = 0; w < kLines / 16 && table != kTableV && part == 0; ++w) {
+        // An overflow to -inf would pass for a mask.
+        probe_ = __hfma2(same_bits<__half2>(values[w]), __half2{}, probe_);
       }
     }
-    if (!__hbeq2(probe, probe)) *s_.declined = 1;  // An overflow to -inf would pass for a mask.
   }
 
-  __device__ __forceinline__ static uint32_t equal(__half2 a, __half2 b) {
-    return same_bits<uint32_t>(__heq2(a, b));
+  __device__ __forceinline__ void add_bias(Sums (&sums)[kLines / kBlock], int axis) const {
+    const float* const rows = s_.bias_rows + (int64_t{head_} * kTunedAxes + axis) * kMostTableRows;
+#pragma unroll
+    for (int lines = 0; lines < kLines / kBlock; ++lines) {
+      const Pack<float, 4> bias = load<4>(rows + lines * kBlock + 2 * pair());
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sums[lines][e] += bias[e / 4 * 2 + e % 2];
+    }
   }
 
   // Adds each pair's products: those of one side, times the one-hot coordinates of the other.
   template <Table table, int N>
-  __device__ __forceinline__ void add_products(Sums (&sums)[N], int first) const {
+  __device__ __forceinline__ void add_products(Sums (&sums)[N], int first, int b) const {
     constexpr bool kIsOwn = (table == kTableK) == kOwnsKeys;
-    for_axes([&](int a) {
 #pragma unroll
-      for (int value = 0; value < kValues; value += kBlock) {
-        const int column = table * kColumns + a * kValues + value;
-        const auto hot = [&](const __half* coords) {
-          const __half2 upper = __half2half2(coords[quad()]),
-                        lower = __half2half2(coords[quad() + 8]);
-          const __half2 left = __floats2half2_rn(value + pair(), value + pair() + 1);
-          const __half2 right = __floats2half2_rn(value + pair() + 8, value + pair() + 9);
-          return Block{equal(upper, left), equal(lower, left), equal(upper, right),
-                       equal(lower, right)};
-        };
-        const Block own =
-            kIsOwn ? shared_.block(warp_row(), column) : hot(own_.coords[a] + warp_row());
+    for (int part = 0; part < (table == kTableK ? kOfKey : 1); ++part) {
+      const int column = (table == kTableV ? 1 : part) * kColumns + b * kBlock;
+      const Block own = kIsOwn ? shared_.products.own.block(warp_row(), column)
+                               : Layout::hot_block(own_, warp_row(), b);
 #pragma unroll
-        for (int n = 0; n < N; ++n) {
-          const int row = first + n * kBlock;
-          multiply<Product<table>>(
-              sums[n], own, kIsOwn ? hot(others_.coords[a] + row) : shared_.block(row, column));
-        }
-      }
-    });
-  }
-
-  // Sums a block of pairs by the values of the others.
-  __device__ __forceinline__ void count(Histogram& histogram, const Block& terms, int first) const {
-    for_axes([&](int a) {
-      const auto* const coords =
-          reinterpret_cast<const __half2*>(others_.coords[a] + first + pair());
-      const __half2 left = coords[0], right = coords[4];
-#pragma unroll
-      for (int value = 0; value < kValues; value += kBlock) {
-        const __half2 upper = __float2half2_rn(value + quad()),
-                      lower = __float2half2_rn(value + quad() + 8);
-        const Block hot{equal(left, upper), equal(left, lower), equal(right, upper),
-                        equal(right, lower)};
-        multiply<T>(histogram[(a * kValues + value) / kBlock], terms, hot);
-      }
-    });
-  }
-
-  // Writes the warp's histograms by line, over the products.
-  __device__ __forceinline__ void lay_out(const Histogram& histogram, float upper,
-                                          float lower) const {
-    __syncthreads();
-    auto* const cleared = reinterpret_cast<uint4*>(shared_[warp_row() + threadIdx.x % kBlock]);
-#pragma unroll
-    for (int i = 0; i < kTensorAxes * kMostTableRows / 8; i += 2)
-      cleared[i + threadIdx.x / kBlock % 2] = {};
-    __syncwarp();
-#pragma unroll
-    for (int a = 0; a < kTensorAxes; ++a) {
-      if (a >= s_.axes) break;
-      uint16_t* targets[2];
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int row = warp_row() + quad() + 8 * r;
-        const int line = middle() - __half2int_rn(own_.coords[a][row]) + pair();
-        targets[r] = reinterpret_cast<uint16_t*>(shared_[row]) + a * kMostTableRows + line;
-      }
-#pragma unroll
-      for (int value = 0; value < kValues; value += kBlock) {
-        Sums bins = histogram[(a * kValues + value) / kBlock];
-        bins.scale(upper * kUnhot<T>, lower * kUnhot<T>);
-        const Block words = rounded<T>(bins);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) {
-          targets[half_of(e)][value + e % 2 + e / 4 * 8] = words[e / 2] >> e % 2 * 16;
-        }
+      for (int n = 0; n < N; ++n) {
+        const int row = first + n * kBlock;
+        multiply<Product<table>>(sums[n], own,
+                                 kIsOwn ? Layout::hot_factor(others_, row, b)
+                                        : shared_.products.others.factor(row, column));
       }
     }
+  }
+
+  // Clears the first columns of the warp's rows.
+  template <typename AnyMatrix>
+  __device__ __forceinline__ static void clear(AnyMatrix& lines, int columns) {
+    auto* const words = reinterpret_cast<uint4*>(lines[warp_row() + threadIdx.x % kBlock]);
+#pragma unroll
+    for (int i = 0; i < columns / 8; i += 2) words[i + threadIdx.x / kBlock % 2] = {};
     __syncwarp();
   }
 
-  __device__ __forceinline__ void add_rows(Sums (&total)[kDepth], Table table) const {
-    for (int a = 0; a < s_.axes; ++a) {
+  // Writes the warp's histograms of an axis by line, from `column` on.
+  template <typename AnyMatrix>
+  __device__ __forceinline__ void lay_out(const Histogram& histogram, int axis, AnyMatrix& lines,
+                                          int column) const {
 #pragma unroll
-      for (int line = 0; line < kMostTableRows; line += kBlock) {
-        if (line == kMostTableRows - kBlock && line > 2 * middle()) break;
-        const Block bins = shared_.block(warp_row(), a * kMostTableRows + line);
+    for (int r = 0; r < 2; ++r) {
+      const int row = warp_row() + quad() + 8 * r;
+      Layout::lay_out(histogram, r, axis, lines[row] + column + first_line(own_, axis, row));
+    }
+  }
+
+  __device__ __forceinline__ void lay_out(const Histogram& histogram, Lines& lines) const {
+    clear(lines, kAxes * kLines);
+    for_axes([&](int a) { lay_out(histogram, a, lines, a * kLines); });
+  }
+
+  template <typename AnyMatrix>
+  __device__ __forceinline__ void add_rows(Total& total, Table table, int axis,
+                                           const AnyMatrix& histograms, int column) const {
 #pragma unroll
-        for (int d = 0; d < kDepth; ++d) {
-          multiply<T>(total[d], bins, transposed(table_block(table, a, line, d * kBlock)));
-        }
+    for (int lines = 0; lines < kLines / kBlock; ++lines) {
+      const Block bins = histograms.block(warp_row(), column + lines * kBlock);
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        multiply<T>(total[d], bins, blocks_(table, Cut::channels, axis, lines, d));
       }
     }
   }
 
   // Here a warp takes 16 lines, over the whole tile.
-  __device__ __forceinline__ void add_gradient(Table table, const Features& features, float factor,
-                                               bool is_first) const {
-    float* const sums = s_.sums[table];
-    float* const bias_sums = table == kTableQ ? s_.sums[kTableBias] : nullptr;
-    if (!sums && !bias_sums) return;
-    __syncthreads();
-    const int64_t part = blockIdx.x / s_.heads * s_.sums_per_part;
-    for (int a = 0; a < s_.axes && warp_row() < s_.rows; ++a) {
-      Sums vectors[kDepth], totals;
+  template <Table table>
+  __device__ __forceinline__ void add_gradient(const Lines& histograms,
+                                               const Matrix<T, kTile, kChannels>& features,
+                                               float factor) {
+    const bool with_vectors = Shape::has(s_, table) && s_.sums.wants(table);
+    const bool with_bias =
+        table == kTableQ && Shape::may_have(kTableBias) && s_.sums.wants(kTableBias);
+    if ((!with_vectors && !with_bias) || warp_row() >= s_.rows) return;
+    int line = warp_row() + quad();
+    asm volatile("" : "+r"(line));  // keeps the compiler from holding all addresses in registers
+    for_axes([&](int a) {
+      Total vectors;
+      Sums totals;
 #pragma unroll
       for (int row = 0; row < kTile; row += kBlock) {
-        const Block bins = shared_.transposed_block(row, a * kMostTableRows + warp_row());
+        const Block bins = histograms.transposed_block(row, a * kLines + warp_row());
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
-          multiply<T>(vectors[d], bins, features.transposed_block(row, d * kBlock));
+          multiply<T>(vectors[d], bins, features.transposed_factor(row, d * kBlock));
         }
-        if (table == kTableQ) multiply_half<T>(totals, bins, ones<T>(), 0);
+        if (with_bias) multiply_half<T>(totals, bins, ones<T>(), 0);
       }
-      if (!isfinite(vectors[0][0] + vectors[0][2])) *s_.declined = 1;
+      sums_probe_ = fma(vectors[0][0] + vectors[0][2], 0.f, sums_probe_);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const int line = warp_row() + quad() + 8 * r;
-        if (line >= s_.rows) continue;
-        const int64_t row = s_.row_of(a * s_.rows + row_at_line(table, line, s_.rows), head_);
+        const int row = a * s_.sums.rows + row_at_line(table, line + 8 * r, s_.rows);
+        float* const target = sums_ + s_.sums.starts[table] + (row * kChannels + pair());
 #pragma unroll
-        for (int c = 0; c < kChannels; c += 8) {
+        for (int c = 0; c < kChannels && with_vectors; c += 8) {
           const float* const terms = vectors[c / kBlock].values + c % kBlock / 2 + 2 * r;
-          if (sums && c + pair() < s_.channels) {
-            add_to_own(sums + part + row * s_.channels + c + pair(),
-                       Pack<float, 2>{terms[0], terms[1]} * factor, is_first);
-          }
+          atomic_add(target + c, Pack<float, 2>{terms[0], terms[1]} * (factor * kUnhot<T>));
         }
-        if (bias_sums && pair() == 0)
-          add_to_own(bias_sums + part + row, Pack<float, 1>{totals[2 * r]}, is_first);
+        if (with_bias && pair() == 0) {
+          atomicAdd(sums_ + s_.sums.starts[kTableBias] + row, totals[2 * r] * kUnhot<T>);
+        }
       }
-    }
+    });
   }
 
   const Sweep<T>& s_;
   Shared& shared_;
-  const Tile &own_, &others_;
+  const Own& own_;
+  const Others& others_;
   const int head_;
+  const TableBlocks<kChannels> blocks_;
+  float* const sums_;
+  __half2 probe_ = {};
+  float sums_probe_ = 0;
   Histogram of_weights_, of_logit_grads_;
 };
 

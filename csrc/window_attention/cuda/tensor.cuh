@@ -1,8 +1,9 @@
 // A pass of window_attention on the tensor cores, in the layout of sweep.cuh.
-// Block:  a tile of 64 own positions of one head. It loads their windows' others 64 at a time.
+// Block:  a tile of 64 own positions of one head. It loads 96 of their windows' others at first,
+//         and then 64 at a time.
 // Warp:   16 own positions. It skips others outside their windows, and masks the pairs of
 //         different windows, so that small windows share a block.
-// Shared: both tiles, and what Terms, a BiasTerms or TableTerms, needs to read the tables.
+// Shared: both sides, and what Terms, a BiasTerms or TableTerms, needs to read the tables.
 // A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So any result
 // that is not finite declines the call.
 #pragma once
@@ -12,258 +13,372 @@
 
 namespace pointattn {
 
-template <typename T, int kChannels, Pass pass, template <typename, int, Pass> class TermsOf>
+template <typename T, typename Shape, Pass pass, template <typename, typename, Pass> class TermsOf>
 class TensorSweep {
-  static constexpr int kDepth = kChannels / kBlock;
+  static constexpr int kChannels = Shape::kChannels, kDepth = kChannels / kBlock;
+  static constexpr int kTile = Shape::kTile, kMostOthers = Shape::kMostOthers;
   static constexpr int kStep = 2;  // blocks of others that a warp takes at once
-  using Own = Fetch<T, kChannels, pass, true>;
-  using Others = Fetch<T, kChannels, pass, false>;
+  static constexpr int kStride = kStep * kBlock;
+  using Own = Fetch<T, Shape, pass, true>;
+  using Others = Fetch<T, Shape, pass, false>;
+  using Features = Matrix<T, kMostOthers, kChannels>;
+
+  // Sums are rescaled only for an exponent that passes their reference by this much.
+  static constexpr float kHeadroom = 4;
 
  public:
-  using Terms = TermsOf<T, kChannels, pass>;
+  using Terms = TermsOf<T, Shape, pass>;
 
   struct Shared {
-    typename Terms::Tile own, others;
+    typename Terms::Own own;
+    typename Terms::Others others;
+    Normal normals[pass == Pass::keys ? kMostOthers : 1];
     typename Terms::Shared terms;
   };
 
   __device__ TensorSweep(const Sweep<T>& s, Shared& shared)
       : s_(s),
-        own_(shared.own),
-        others_(shared.others),
-        terms_(s, shared.terms, reinterpret_cast<float*>(&shared + 1), own_, others_),
+        shared_(shared),
+        terms_(s, shared.terms, reinterpret_cast<float*>(&shared + 1), shared.own, shared.others),
         head_(blockIdx.x % s.heads) {}
 
   __device__ __forceinline__ void run() {
-    const int part = blockIdx.x / s_.heads;
-    for (int tile = part; tile <= (s_.points - 1) / kTile; tile += s_.parts) {
-      sweep(tile * kTile);
-      end_tile(tile == part);
+    const unsigned part = blockIdx.x / s_.heads, stride = s_.parts * kTile;
+    if (pass != Pass::forward) s_.sums.clear(s_.sums_of(part, head_), threadIdx.x, Shape::kThreads);
+    Plan plan = plan_tile(part * kTile, locate(part * kTile));
+    for (unsigned first = part * kTile; first < s_.points; first += stride) {
+      const unsigned ahead = min(first + stride, s_.points - 1u);
+      const int point = s_.sites[min(ahead + Own::row(), s_.points - 1u)].point;
+      const Span span = locate(ahead);
+      sweep(first, plan);
+      s_.template prefetch<pass>(point, head_ * Shape::channels(s_));
+      plan = plan_tile(ahead, span);
+      end_tile(first);
     }
     terms_.finish();
+    if (!is_sound_) *s_.declined = 1;
   }
 
  private:
-  // Each load starts a tile of others before it is needed.
-  __device__ __forceinline__ void sweep(unsigned first) {
-    const unsigned begin = s_.members[first].begin;
-    const unsigned end = s_.members[min(first + kTile, unsigned(s_.points)) - 1].end;
-    const Own own(s_, head_, first, Own::locate(s_, first, s_.points));
-    Member located = Others::locate(s_, begin + kTile, end);
-    Others next(s_, head_, begin, Others::locate(s_, begin, end));
+  struct Span {
+    unsigned begin, end;
+  };
+
+  // What a thread loads ahead of a tile.
+  struct Plan {
+    Span others;
+    Site some, more, own;
+    Member member;
+  };
+
+  __device__ __forceinline__ Plan plan_tile(unsigned first, Span others) const {
+    return {others, Others::locate(s_, others.begin, others.end),
+            Others::locate(s_, others.begin + kTile, min(others.begin + kMostOthers, others.end)),
+            Own::locate(s_, first, s_.points),
+            first + Own::row() < s_.points ? s_.members[first + Own::row()] : Member{}};
+  }
+
+  // The others of the tile that begins at `first`.
+  __device__ __forceinline__ Span locate(unsigned first) const {
+    const unsigned last = min(first + kTile, unsigned(s_.points)) - 1;
+    return {unsigned(s_.members[first].begin), unsigned(s_.members[last].end)};
+  }
+
+  // Whether logits are scaled on their way into the exponent, which saves a product for each pair.
+  __device__ __forceinline__ bool defers_scale() const {
+    return !terms_.has_of_key() && s_.scale > 0;
+  }
+
+  __device__ __forceinline__ float to_exponent() const {
+    return defers_scale() ? s_.scale * kLog2e : kLog2e;
+  }
+
+  __device__ __forceinline__ void deliver(const Others& others, int first) {
+    others.deliver(terms_, shared_.others, first);
+    if (pass != Pass::keys) return;
+    shared_.normals[first + Others::row()] = normal_of(others.summary);
+    is_sound_ &= fabs(others.summary.highest) <= kLargestLogit;
+  }
+
+  __device__ __forceinline__ void sweep(unsigned first, const Plan& plan) {
+    const auto [begin, end] = plan.others;
+    const Others some(s_, head_, begin, plan.some), more(s_, head_, begin + kTile, plan.more);
+    const Own own(s_, head_, first, plan.own);
     __syncthreads();
-    own.deliver(terms_, own_);
-    begin_tile();
-    for (unsigned start = begin; start < end; start += kTile) {
-      if (start > begin) __syncthreads();
-      next.deliver(terms_, others_);
-      if (start + kTile < end) {
-        next = Others(s_, head_, start + kTile, located);
-        located = Others::locate(s_, start + 2 * kTile, end);
-      }
-      if (start + warp_row() < end) terms_.begin_others();
+    own.deliver(terms_, shared_.own);
+    deliver(some, 0);
+    if (warp_row() < kMostOthers - kTile) deliver(more, kTile);
+    __syncwarp();
+    begin_tile(plan.member, own.summary);
+
+    int room = kMostOthers;
+    for (unsigned start = begin;; start += room, room = kTile) {
+      const int count = min(end - start, unsigned(room));
+      terms_.begin_others(count);
+      const Site located = Others::locate(s_, start + room, end);
       __syncthreads();
+
+      // Steps begin at the warp's first window, on an even row, unless they would overrun.
+      const int low = (max(any_.begin, start) - start) & ~1;
+      const int high = min(max(any_.end, start) - start, unsigned(count));
+      const int length = (high - low + kStride - 1) & -kStride;
 #pragma unroll 1
-      for (int row = 0; row < kTile; row += kStep * kBlock) {
-        const unsigned from = start + row, to = from + kStep * kBlock;
-        if (from < any_end_ && to > any_begin_) step(row, from, from < all_begin_ || to > all_end_);
+      for (int row = min(low, room - length); row < high && low < high; row += kStride) {
+        step(row, start + row);
       }
+      if (start + room >= end) return;
+      const Others next(s_, head_, start + room, located);
+      __syncthreads();
+      deliver(next, 0);
+      __syncwarp();
     }
   }
 
-  __device__ __forceinline__ void begin_tile() {
+  // The arguments are those of the row that the thread has loaded.
+  __device__ __forceinline__ void begin_tile(Member member, Summary<float> summary) {
     terms_.begin_tile();
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      x_[d] = own_.x.block(warp_row(), d * kBlock);
-      if (Own::kHasY) y_[d] = own_.y.block(warp_row(), d * kBlock);
+      x_[d] = shared_.own.x.block(warp_row(), d * kBlock);
+      if (Own::kHasY) y_[d] = shared_.own.y.block(warp_row(), d * kBlock);
       first_[d] = second_[d] = {};
     }
     sum_ = {};
+    if (pass == Pass::queries) {
+      summary.mean_grad += __shfl_xor_sync(kAllLanes, summary.mean_grad, 1);
+      is_sound_ &= fabs(summary.highest) <= kLargestLogit;
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Member member = own_.members[warp_row() + quad() + 8 * r];
-      begin_[r] = member.begin;
-      size_[r] = member.end - member.begin;
-      highest_[r] = std::numeric_limits<float>::lowest();
-      if (pass == Pass::queries) summaries_[r] = own_.summaries[warp_row() + quad() + 8 * r];
+      const auto of_row = [&](auto x) { return __shfl_sync(kAllLanes, x, 2 * (quad() + 8 * r)); };
+      points_[r] = of_row(member.point);
+      windows_[r] = {of_row(unsigned(member.begin)), of_row(unsigned(member.end))};
+      highest_[r] = -2 * kLargestLogit * kLog2e;
+      if (pass == Pass::queries) {
+        normals_[r] = normal_of(
+            {of_row(summary.highest), of_row(summary.normaliser), of_row(summary.mean_grad)});
+      }
     }
-    const Member upper = own_.members[warp_row()], lower = own_.members[warp_row() + kBlock - 1];
-    any_begin_ = upper.begin;
-    any_end_ = upper.end == 0 ? 0 : lower.end == 0 ? s_.points : lower.end;
-    all_begin_ = lower.begin;
-    all_end_ = min(upper.end, lower.end);
+    summary_ = summary;
+    const unsigned begin = member.begin, end = member.end;
+    any_ = {__shfl_sync(kAllLanes, begin, 0), __reduce_max_sync(kAllLanes, end)};
+    all_ = {__reduce_max_sync(kAllLanes, begin), __reduce_min_sync(kAllLanes, end)};
   }
 
-  // sums[n] = own . the others from `row` on
+  // sums[n] += own . the others from `row` on
   __device__ __forceinline__ void dot(Sums (&sums)[kStep], const Block (&own)[kDepth],
-                                      const Matrix<T, kTile, kChannels>& others, int row) const {
+                                      const Features& others, int row) const {
 #pragma unroll
     for (int n = 0; n < kStep; ++n) {
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
-        multiply<T>(sums[n], own[d], others.block(row + n * kBlock, d * kBlock));
+        multiply<T>(sums[n], own[d], others.factor(row + n * kBlock, d * kBlock));
       }
     }
   }
 
   // total += terms * the block of others at `row`
   __device__ __forceinline__ void weigh(Sums (&total)[kDepth], const Block& terms,
-                                        const Matrix<T, kTile, kChannels>& others, int row) const {
+                                        const Features& others, int row) const {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      multiply<T>(total[d], terms, others.transposed_block(row, d * kBlock));
+      multiply<T>(total[d], terms, others.transposed_factor(row, d * kBlock));
     }
   }
 
-  __device__ __forceinline__ void step(int row, unsigned position, bool is_masked) {
-    Sums logits[kStep];
-    dot(logits, x_, others_.x, row);
+  __device__ __forceinline__ void step(int row, unsigned position) {
+    Sums logits[kStep], grads[kStep];
+    dot(logits, x_, shared_.others.x, row);
+    if (pass != Pass::forward) dot(grads, y_, shared_.others.y, row);
+    terms_.add_of_query(logits, grads, row);
+    if (!defers_scale()) {
 #pragma unroll
-    for (Sums& block : logits) block.scale(s_.scale, s_.scale);
-    terms_.add_to_logits(logits, row);
-    if (is_masked) {
-#pragma unroll
-      for (int e = 0; e < 8 * kStep; ++e) {
-        const unsigned rank = position + e / 8 * kBlock + column_of(e % 8) - begin_[half_of(e)];
-        if (rank >= size_[half_of(e)])
-          logits[e / 8][e % 8] = -std::numeric_limits<float>::infinity();
-      }
+      for (Sums& block : logits) block.scale(s_.scale, s_.scale);
+      terms_.add_of_key(logits, row);
     }
+    if (position < all_.begin || position + kStride > all_.end) mask(logits, position);
     if constexpr (pass == Pass::forward) {
       attend(logits, row);
     } else {
-      pull_back(logits, row);
+      pull_back(logits, grads, row);
+    }
+  }
+
+  __device__ __forceinline__ void mask(Sums (&logits)[kStep], unsigned position) const {
+    const auto from = [&](unsigned bound) {
+      return __funnelshift_lc(0, ~0u, max(bound, position) - position);
+    };
+    unsigned columns[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      columns[r] = (from(windows_[r].begin) & ~from(windows_[r].end)) >> pair();
+    }
+#pragma unroll
+    for (int e = 0; e < 8 * kStep; ++e) {
+      if (!(columns[half_of(e)] >> (e / 4 * 8 + e % 2) & 1)) logits[e / 8][e % 8] = -INFINITY;
     }
   }
 
   __device__ __forceinline__ void attend(Sums (&logits)[kStep], int row) {
-    float raised[] = {highest_[0], highest_[1]};
+    float raised[] = {logits[0][0], logits[0][2]};
 #pragma unroll
-    for (int e = 0; e < 8 * kStep; ++e)
+    for (int e = 0; e < 8 * kStep; ++e) {
       raised[half_of(e)] = fmax(raised[half_of(e)], logits[e / 8][e % 8]);
-    if (__any_sync(kAllLanes, (raised[0] > highest_[0]) | (raised[1] > highest_[1]))) {
-      float factors[2];
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        raised[r] = reduce_lanes(raised[r], 1, 4, Max{});
-        factors[r] = exp_nonpositive(highest_[r] - raised[r]);
-        highest_[r] = raised[r];
-      }
-#pragma unroll
-      for (Sums& total : first_) total.scale(factors[0], factors[1]);
-      sum_.scale(factors[0], factors[1]);
-      terms_.rescale(factors[0], factors[1]);
     }
+    for (float& exponent : raised) exponent *= to_exponent();
+    const float excess = fmax(raised[0] - highest_[0], raised[1] - highest_[1]);
+    if (__any_sync(kAllLanes, excess > kHeadroom)) raise(raised);
 #pragma unroll
     for (int n = 0; n < kStep; ++n) {
 #pragma unroll
-      for (int e = 0; e < 8; ++e)
-        logits[n][e] = exp_nonpositive(logits[n][e] - highest_[half_of(e)]);
+      for (int e = 0; e < 8; ++e) {
+        logits[n][e] = power_of_two(fma(logits[n][e], to_exponent(), -highest_[half_of(e)]));
+      }
       // The sum is of the rounded weights, so that what the values have in common is kept.
       const Block weights = rounded<T>(logits[n]);
       multiply_half<T>(sum_, weights, ones<T>(), 0);
-      weigh(first_, weights, others_.y, row + n * kBlock);
-      terms_.count_weights(weights, row + n * kBlock);
+      weigh(first_, weights, shared_.others.y, row + n * kBlock);
+      terms_.count(weights, {}, {}, row + n * kBlock);
     }
   }
 
-  __device__ __forceinline__ void pull_back(Sums (&logits)[kStep], int row) {
-    Sums grads[kStep];
-    dot(grads, y_, others_.y, row);
-    terms_.add_to_weight_grads(grads, row);
+  __device__ __forceinline__ void raise(const float (&exponents)[2]) {
+    float factors[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float raised = fmax(highest_[r], reduce_lanes(exponents[r], 1, 4, Max{}));
+      factors[r] = power_of_two(std::exchange(highest_[r], raised) - raised);
+    }
+    const auto changes = [&](int r) { return (sum_[2 * r] > 0) & (factors[r] < 1); };
+    if (!__any_sync(kAllLanes, changes(0) | changes(1))) return;
+#pragma unroll
+    for (Sums& total : first_) total.scale(factors[0], factors[1]);
+    sum_.scale(factors[0], factors[1]);
+    terms_.rescale(factors[0], factors[1]);
+  }
+
+  __device__ __forceinline__ void pull_back(Sums (&logits)[kStep], Sums (&grads)[kStep], int row) {
 #pragma unroll
     for (int n = 0; n < kStep; ++n) {
       const int first = row + n * kBlock;
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        const Summary<float> query =
-            pass == Pass::keys ? others_.summaries[first + column_of(e)] : summaries_[half_of(e)];
-        logits[n][e] = query.weight(logits[n][e]);
-        grads[n][e] = softmax_grad(logits[n][e], grads[n][e], query.mean_grad);
+        const Normal query =
+            pass == Pass::keys ? shared_.normals[first + column_of(e)] : normals_[half_of(e)];
+        logits[n][e] = power_of_two(fma(logits[n][e], to_exponent(), -query.log_sum));
+        grads[n][e] = logits[n][e] * fma(grads[n][e], query.varies, -query.mean_grad);
       }
       const Block weights = rounded<T>(logits[n]), logit_grads = rounded<T>(grads[n]);
-      weigh(first_, logit_grads, others_.x, first);
-      if (pass == Pass::keys) weigh(second_, weights, others_.y, first);
-      terms_.count_weights(weights, first);
-      terms_.count_logit_grads(grads[n], logit_grads, first);
+      weigh(first_, logit_grads, shared_.others.x, first);
+      if (pass == Pass::keys) {
+        weigh(second_, weights, shared_.others.y, first);
+      } else if (terms_.drifts()) {
+        weigh(second_, weights, shared_.others.x, first);
+        multiply_half<T>(sum_, logit_grads, ones<T>(), 0);
+      }
+      terms_.count(weights, logit_grads, grads[n], first);
     }
   }
 
-  __device__ __forceinline__ void end_tile(bool is_first) {
+  __device__ __forceinline__ void end_tile(unsigned first) {
     const auto scale_first = [&](float upper, float lower) {
 #pragma unroll
       for (Sums& total : first_) total.scale(upper, lower);
     };
-    const float upper = pass == Pass::forward ? normaliser(sum_[0]) : 1;
-    const float lower = pass == Pass::forward ? normaliser(sum_[2]) : 1;
-    if (pass == Pass::forward) scale_first(upper, lower);
-    if (pass == Pass::keys) scale_first(s_.scale, s_.scale);
-    terms_.end_tile(first_, upper, lower, is_first);
-    if (pass == Pass::queries) scale_first(s_.scale, s_.scale);
-
-    float probe = 0;
+    if constexpr (pass == Pass::forward) {
+      const float upper = normaliser(sum_[0]), lower = normaliser(sum_[2]);
+      scale_first(upper, lower);
+      terms_.add_values(first_, upper, lower);
+    } else if constexpr (pass == Pass::queries) {
+      recentre(first);
+      terms_.add_grads(first_);
+      scale_first(s_.scale, s_.scale);
+    } else {
+      scale_first(s_.scale, s_.scale);
+      terms_.add_grads(first_);
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (size_[r] == 0) continue;
-      const int64_t row = s_.row_of(own_.members[warp_row() + quad() + 8 * r].point, head_);
-      if (pass == Pass::forward && pair() == 0) s_.stats[row] = {highest_[r], sum_[2 * r]};
-#pragma unroll
-      for (int c = 0; c < kChannels; c += 8) {
-        const int e = c % kBlock / 2 + 2 * r;
-        const Pack<float, 2> first{first_[c / kBlock][e], first_[c / kBlock][e + 1]};
-        Pack<float, 2> second{second_[c / kBlock][e], second_[c / kBlock][e + 1]};
-        probe = fma(first[0] + first[1] + second[0] + second[1], 0.f, probe);
-        if (pass == Pass::forward) second = rest_of<T>(first);
-        if (c + pair() >= s_.channels) continue;
-        const auto write = [&](T* target, const Pack<float, 2>& pack) {
-          *reinterpret_cast<uint32_t*>(target + row * s_.channels + c + pair()) =
-              rounded<T>(pack[0], pack[1]);
-        };
-        write(s_.first, first);
-        if (pass != Pass::queries) write(s_.second, second);
-      }
+      if (windows_[r].end > 0) write_row(r);
     }
-    if (probe != 0) *s_.declined = 1;
+  }
+
+  // The gradients of a query's logits should add up to zero. What rounding has left of their sum
+  // belongs to mean_grad, and would bring what the keys have in common into the gradient of q.
+  __device__ __forceinline__ void recentre(unsigned first) {
+    if (terms_.drifts()) {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) first_[d].add(second_[d], -sum_[0], -sum_[2]);
+      terms_.recentre(sum_[0], sum_[2]);
+    }
+    const int lane = threadIdx.x % kBlock / 2 * 4;
+    const float upper = __shfl_sync(kAllLanes, sum_[0], lane);
+    const float lower = __shfl_sync(kAllLanes, sum_[2], lane);
+    summary_.mean_grad += threadIdx.x % kWarp < kBlock ? upper : lower;
+    if (threadIdx.x % 2 == 0 && first + Own::row() < s_.points) {
+      s_.summaries[add_product(first + Own::row(), head_, s_.points)] = summary_;
+    }
+  }
+
+  __device__ __forceinline__ void write_row(int r) {
+    const int channels = Shape::channels(s_);
+    const int64_t row = add_product(uint32_t(head_), points_[r], s_.heads),
+                  start = row * channels + pair();
+    float probe = 0;
+    if (pass == Pass::forward) {
+      const float highest = highest_[r] * (1 / kLog2e);
+      is_sound_ &= fabs(highest) <= kLargestLogit;
+      if (pair() == 0) s_.stats[row] = {highest, sum_[2 * r]};
+    }
+#pragma unroll
+    for (int c = 0; c < kChannels; c += 8) {
+      const auto write = [&](T* target, const Pack<float, 2>& pack) {
+        const uint32_t word = rounded<T>(pack[0], pack[1]);
+        if (Shape::kIsFixed || c + pair() < channels) {
+          *reinterpret_cast<uint32_t*>(target + start + c) = word;
+        }
+        return widen(same_bits<Pack<T, 2>>(word));
+      };
+      const int e = c % kBlock / 2 + 2 * r;
+      const Pack<float, 2> first{first_[c / kBlock][e], first_[c / kBlock][e + 1]};
+      const Pack<float, 2> second{second_[c / kBlock][e], second_[c / kBlock][e + 1]};
+      const Pack<float, 2> written = write(s_.first, first);
+      probe += first[0] + first[1];
+      if (pass == Pass::forward) write(s_.second, first + written * -1.f);
+      if (pass == Pass::keys) write(s_.second, second), probe += second[0] + second[1];
+    }
+    is_sound_ &= isfinite(probe);
   }
 
   const Sweep<T>& s_;
-  typename Terms::Tile &own_, &others_;
+  Shared& shared_;
   Terms terms_;
   const int head_;
+  bool is_sound_ = true;
 
-  // The positions that any of the warp's rows attends to, and that all do.
-  unsigned any_begin_, any_end_, all_begin_, all_end_;
+  Span any_, all_;  // the positions that any of the warp's rows attends to, and that all do
   Block x_[kDepth], y_[kDepth];
   Sums first_[kDepth], second_[kDepth], sum_;
+  Summary<float> summary_;
 
   // Of the lane's two rows.
-  unsigned begin_[2], size_[2];
-  float highest_[2];
-  Summary<float> summaries_[2];
+  int points_[2];
+  Span windows_[2];
+  float highest_[2];  // as exponents
+  Normal normals_[2];
 };
 
-template <typename T, int kChannels, Pass pass, template <typename, int, Pass> class Terms>
-__global__ void __launch_bounds__(kSweepThreads, 1) window_tensor_kernel(Sweep<T> sweep) {
+template <typename T, typename Shape, Pass pass, template <typename, typename, Pass> class Terms>
+__global__ void __launch_bounds__(Shape::kThreads, Terms<T, Shape, pass>::kBlocks)
+    window_tensor_kernel(const __grid_constant__ Sweep<T> sweep) {
 #if __CUDA_ARCH__ >= 800
-  using Kernel = TensorSweep<T, kChannels, pass, Terms>;
+  using Kernel = TensorSweep<T, Shape, pass, Terms>;
   extern __shared__ uint4 shared[];
   if (__syncthreads_or(*sweep.declined)) return;
   Kernel(sweep, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
 #else
   *sweep.declined = 1;
 #endif
-}
-
-// The channels that the tensor cores take for so many, or 0.
-inline int tensor_channels(int channels) {
-  return channels <= 16 ? 16 : channels <= 32 ? 32 : channels <= 64 ? 64 : 0;
-}
-
-template <typename T>
-bool suits_tensor_cores(const Sweep<T>& s) {
-  return sizeof(T) == 2 && tensor_channels(s.channels) && s.axes <= kTensorAxes &&
-         s.rows <= (s.has_vector_tables() ? kMostTableRows : kMostBiasRows);
 }
 
 }  // namespace pointattn

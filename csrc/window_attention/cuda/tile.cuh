@@ -1,4 +1,4 @@
-// 64 consecutive positions of one head in shared memory, as queries or as keys. A warp loads 16.
+// Consecutive positions of one head in shared memory, as queries or as keys. A warp loads 16.
 #pragma once
 
 #include "window_attention/cuda/blocks.cuh"
@@ -6,82 +6,97 @@
 
 namespace pointattn {
 
-constexpr int kSweepThreads = 128, kTile = kSweepThreads / kWarp * kBlock;
+// Exponents count in powers of two, which is exact enough for logits up to kLargestLogit.
+constexpr float kLargestLogit = 4096;
 
 // The first of this warp's rows in a tile.
 __device__ __forceinline__ int warp_row() {
   return threadIdx.x / kWarp * kBlock;
 }
 
-// Coordinate is what a way of reading the tables keeps of an offset.
-template <typename T, int kChannels, typename Coordinate>
-struct Side {
-  Matrix<T, kTile, kChannels> x, y;  // q and grad, or k and v
-  alignas(16) Coordinate coords[kTensorAxes][kTile];
-  Summary<float> summaries[kTile];
-  Member members[kTile];
+// A Summary in the form that costs a pair least.
+struct alignas(16) Normal {
+  float log_sum;
+  float varies;  // 0 if one key has all the weight, as in softmax_grad; else 1
+  float mean_grad;
 };
 
-// Half a row on its way from global memory. A position from `end` on comes as zeros.
-template <typename T, int kChannels, Pass pass, bool kIsOwn>
+__device__ __forceinline__ Normal normal_of(const Summary<float>& query) {
+  const float varies = query.normaliser != 1;
+  return {fma(query.highest, kLog2e, -__log2f(query.normaliser)), varies, query.mean_grad * varies};
+}
+
+// Coordinate is what a way of reading the tables keeps of an offset.
+template <typename T, int kRows, typename Shape, typename Coordinate>
+struct Side {
+  Matrix<T, kRows, Shape::kChannels> x, y;  // q and grad, or k and v
+  alignas(16) Coordinate coords[Shape::kAxes][kRows];
+};
+
+// Half a row on its way from global memory. One that is absent comes as zeros.
+template <typename T, typename Shape, Pass pass, bool kIsOwn>
 struct Fetch {
   static constexpr bool kIsQuery = (pass == Pass::keys) != kIsOwn;
   static constexpr bool kHasY = !kIsQuery || pass != Pass::forward;
-  static constexpr int kPacks = kChannels / kChannelPack / 2;
+  static constexpr int V = Shape::kIsFixed ? kLoadWidth<T> : kChannelPack;
+  static constexpr int kPacks = Shape::kChannels / V / 2;
+  using Bits = Word<V * sizeof(T)>;
 
-  Member member;
-  Offsets offsets, lowest;
+  Site site;
   Summary<float> summary;
-  uint2 x[kPacks], y[kPacks];
+  Bits x[kPacks], y[kPacks];
 
   __device__ __forceinline__ static int row() { return threadIdx.x / 2; }
-  __device__ __forceinline__ static int column(int p) {
-    return (2 * p + threadIdx.x % 2) * kChannelPack;
+  __device__ __forceinline__ static int column(int p) { return (2 * p + threadIdx.x % 2) * V; }
+
+  // The first of two dependent loads, which a caller starts early. From `end` on, rows are absent.
+  __device__ __forceinline__ static Site locate(const Sweep<T>& s, unsigned first, unsigned end) {
+    return first + row() < end ? s.sites[first + row()] : Site{{}, -1};
   }
 
-  // The first of two dependent loads, which a caller starts early.
-  __device__ __forceinline__ static Member locate(const Sweep<T>& s, unsigned first, unsigned end) {
-    return first + row() < end ? s.members[first + row()] : Member{0, 0, 0};
-  }
-
-  __device__ __forceinline__ Fetch(const Sweep<T>& s, int head, unsigned first, Member located)
-      : member(located), offsets{}, lowest{}, summary{} {
-    const bool is_present = member.end > 0;
-    const Rows<T> xs = kIsQuery ? s.q : s.k, ys = kIsQuery ? s.grad : s.v;
+  __device__ __forceinline__ Fetch(const Sweep<T>& s, int head, unsigned first, Site located)
+      : site(located), summary{0, 1, 0}, x{}, y{} {
+    if (site.point < 0) return;
+    const int channels = Shape::channels(s);
+    const auto read = [&](Bits(&packs)[kPacks], Rows<T> rows) {
+      const auto* const source = reinterpret_cast<const Bits*>(
+          rows.data + add_product(uint32_t(head * channels + column(0)), site.point, rows.stride));
 #pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      const auto read = [&](Rows<T> rows) {
-        const T* const source = rows[member.point] + head * s.channels + column(p);
-        return is_present && column(p) < s.channels ? __ldg(reinterpret_cast<const uint2*>(source))
-                                                    : uint2{};
-      };
-      x[p] = read(xs);
-      if (kHasY) y[p] = read(ys);
-    }
-    if (!is_present) return;
-    if (s.axes > 0) offsets = s.offsets[first + row()];
-    if (s.has_vector_tables()) lowest = s.lowest[member.begin];
-    if (kIsQuery && kHasY) summary = s.summaries[int64_t{head} * s.points + first + row()];
-  }
-
-  // The warp may read its rows afterwards.
-  template <typename Terms, typename Coordinate>
-  __device__ __forceinline__ void deliver(const Terms& terms,
-                                          Side<T, kChannels, Coordinate>& side) const {
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      *reinterpret_cast<uint2*>(side.x[row()] + column(p)) = x[p];
-      if (kHasY) *reinterpret_cast<uint2*>(side.y[row()] + column(p)) = y[p];
-    }
-    if (threadIdx.x % 2 == 0) {
-#pragma unroll
-      for (int a = 0; a < kTensorAxes; ++a) {
-        side.coords[a][row()] = terms.coordinate(a, offsets[a] - lowest[a], kIsQuery);
+      for (int p = 0; p < kPacks; ++p) {
+        if (Shape::kIsFixed || column(p) < channels) packs[p] = __ldg(source + 2 * p);
       }
-      if (kIsOwn) side.members[row()] = member;
-      if (kIsQuery && kHasY) side.summaries[row()] = summary;
+    };
+    read(x, kIsQuery ? s.q : s.k);
+    if (kHasY) read(y, kIsQuery ? s.grad : s.v);
+    if (kIsQuery && pass == Pass::keys) {
+      summary = s.summaries[add_product(first + row(), head, s.points)];
+    } else if (kIsQuery && pass == Pass::queries) {
+      Bits out[kPacks] = {}, rest[kPacks] = {};
+      read(out, s.out);
+      read(rest, s.rest);
+      const Stats<float> stats = s.stats[add_product(uint32_t(head), site.point, s.heads)];
+      summary = {stats[0], normaliser(stats[1]), 0};  // with this thread's half of mean_grad
+      const auto wide = [](Bits pack) { return widen(same_bits<Pack<T, V>>(pack)); };
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) {
+        summary.mean_grad = add_dot(summary.mean_grad, wide(y[p]), wide(out[p]) + wide(rest[p]));
+      }
     }
-    __syncwarp();
+  }
+
+  // Writes the rows from `first` on. The warp may read its own after a __syncwarp().
+  template <typename Terms, typename AnySide>
+  __device__ __forceinline__ void deliver(const Terms& terms, AnySide& side, int first = 0) const {
+    const int target = first + row();
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      *reinterpret_cast<Bits*>(side.x[target] + column(p)) = x[p];
+      if (kHasY) *reinterpret_cast<Bits*>(side.y[target] + column(p)) = y[p];
+    }
+#pragma unroll
+    for (int a = 0; a < Shape::kAxes && threadIdx.x % 2 == 0; ++a) {
+      side.coords[a][target] = terms.coordinate(a, site.offsets[a], kIsQuery);
+    }
   }
 };
 

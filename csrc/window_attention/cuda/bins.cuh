@@ -1,0 +1,178 @@
+// Table gradients for a crew of 32 points: each point sums its pairs by table row, and the product
+// of those histograms with the points' features is added to the part's sums. It takes three
+// products in TF32, of each number's upper and lower bits, which together are as exact as float.
+#pragma once
+
+#include "window_attention/cuda/blocks.cuh"
+#include "window_attention/cuda/sweep.cuh"
+
+namespace pointattn {
+
+constexpr int kCrewPoints = kWarp;
+
+template <typename Shape, Pass pass>
+class Bins {
+  static constexpr int kChannels = Shape::kChannels;
+  static constexpr int kLanes = kChannels / kChannelPack, kCrewThreads = kCrewPoints * kLanes;
+
+  // Of the logits' gradients, and of the weights.
+  static constexpr int kHistograms = pass == Pass::queries ? 2 : 1;
+
+  // In fours of points, whose padding keeps them in different banks.
+  using Features = float[kHistograms][kCrewPoints / 4][4 * kChannels + 8];
+
+ public:
+  // Floats of shared memory. The features come first, and then [axis][row][histogram][point].
+  __host__ __device__ static int size(const Sweep<float>& s) {
+    const int rows = (s.rows + kBlock - 1) / kBlock * kBlock;
+    return sizeof(Features) / sizeof(float) + s.axes * rows * kHistograms * kCrewPoints;
+  }
+
+  __device__ Bins(const Sweep<float>& s, float* memory, int head, int part)
+      : s_(s),
+        features_(*reinterpret_cast<Features*>(memory)),
+        bins_(reinterpret_cast<float*>(&features_ + 1)),
+        own_(pinned(__cvta_generic_to_shared(line(threadIdx.x % kLanes * s.sums.rows, 0) +
+                                             column(threadIdx.x % kLanes, thread() / kLanes)))),
+        sums_(s.sums_of(part, head)) {}
+
+  __device__ __forceinline__ void clear_sums() const {
+    s_.sums.clear(sums_, thread(), kCrewThreads);
+  }
+
+  __device__ __forceinline__ void clear(const Channels<float>& x, const Channels<float>& y) const {
+    meet();
+    const int packs = Shape::axes(s_) * s_.sums.rows * kHistograms * kCrewPoints / 4;
+#pragma unroll 3
+    for (int i = thread(); i < packs; i += kCrewThreads) reinterpret_cast<uint4*>(bins_)[i] = {};
+#pragma unroll
+    for (int h = 0; h < kHistograms; ++h) {
+      float* const four = features_[h][thread() / (4 * kLanes)];
+      reinterpret_cast<Channels<float>*>(four)[thread() % (4 * kLanes)] = h ? y : x;
+    }
+    meet();
+  }
+
+  // The first lanes of a team call these, each for its axis. An early read hides its latency.
+  __device__ __forceinline__ Pack<float, 2> read(int row) const {
+    return {bin(row, 0), bin(row, kHistograms - 1)};
+  }
+
+  __device__ __forceinline__ void write(int row, const Pack<float, 2>& sums) const {
+    for (int h = 0; h < kHistograms; ++h) bin(row, h) = sums[h];
+  }
+
+  // While the crew meets for this, its first thread hands `message` to the others, in padding.
+  __device__ __forceinline__ unsigned add_to_sums(unsigned message) const {
+    unsigned& mail = reinterpret_cast<unsigned&>(features_[0][0][4 * kChannels]);
+    if (thread() == 0) mail = message;
+    meet();
+    add_product<pass == Pass::keys ? kTableK : kTableQ>();
+    if (kHistograms > 1) add_product<kTableV>();
+    return mail;
+  }
+
+ private:
+  __device__ __forceinline__ static int thread() { return threadIdx.x % kCrewThreads; }
+
+  __device__ __forceinline__ static void meet() {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kCrewThreads), "n"(kCrewThreads)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ float* line(int slot, int histogram) const {
+    return bins_ + (slot * kHistograms + histogram) * kCrewPoints;
+  }
+
+  __device__ __forceinline__ float& bin(int row, int histogram) const {
+    const uint32_t address =
+        own_ + (row * kHistograms + histogram) * uint32_t{kCrewPoints * sizeof(float)};
+    return *static_cast<float*>(__cvta_shared_to_generic(address));
+  }
+
+  // Each axis begins in other banks, so that a warp's additions never conflict.
+  __device__ __forceinline__ static int column(int axis, int point) {
+    return (point + 8 * axis) % kCrewPoints;
+  }
+
+  struct Split {
+    uint32_t upper, lower;
+  };
+
+  __device__ __forceinline__ static Split split(float x) {
+    const uint32_t upper = __float_as_uint(x) & 0xffffe000;
+    return {upper, __float_as_uint(x - __uint_as_float(upper))};
+  }
+
+  // c += a b, for 16 x 8 of a and 8 x 8 of b.
+  __device__ __forceinline__ static void multiply(float (&c)[4], const Split (&a)[4], Split b0,
+                                                  Split b1) {
+    const auto add = [&](uint32_t Split::* of_a, uint32_t Split::* of_b) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
+          "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(a[0].*of_a), "r"(a[1].*of_a), "r"(a[2].*of_a), "r"(a[3].*of_a), "r"(b0.*of_b),
+            "r"(b1.*of_b));
+    };
+    add(&Split::lower, &Split::upper);
+    add(&Split::upper, &Split::lower);
+    add(&Split::upper, &Split::upper);
+  }
+
+  // A warp takes 16 channels, and every fourth block of 16 rows. A lane supplies eight points, and
+  // gets two channels of four rows.
+  template <Table table>
+  __device__ __forceinline__ void add_product() const {
+    constexpr int kHistogram = table == kTableV ? kHistograms - 1 : 0;
+    const bool with_vectors = s_.sums.wants(table);
+    const bool with_bias =
+        table == kTableQ && Shape::may_have(kTableBias) && s_.sums.wants(kTableBias);
+    if (!with_vectors && !with_bias) return;
+    const int warp = thread() / kWarp, first = warp / 4 * kBlock, member = threadIdx.x % 4;
+    Split x[4][4];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float* const row = features_[kHistogram][i / 4 * 4 + member] + i % 4 * kChannels;
+      const auto two = *reinterpret_cast<const Pack<float, 2>*>(row + first + 2 * quad());
+      for (int c = 0; c < 2; ++c) x[i / 2][i % 2 * 2 + c] = split(two[c]);
+    }
+    const int rows = s_.sums.rows, supplied = quad() / 2 + quad() % 2 * 4;
+    int slot = (warp + 2 * kHistogram) % 4 * kBlock;
+    float* target =
+        sums_ + s_.sums.starts[table] + ((slot + member) * kChannels + first + 2 * quad());
+#pragma unroll 1
+    for (; slot < Shape::axes(s_) * rows; slot += 4 * kBlock, target += 4 * kBlock * kChannels) {
+      const int axis = (slot >= rows) + (slot >= 2 * rows);
+      float sums[2][4] = {}, totals[2] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int n = i % 2, half = i / 2;
+        const auto bins = *reinterpret_cast<const Pack<float, 4>*>(
+            line(slot + 8 * n + supplied, kHistogram) + column(axis, 16 * half + 4 * member));
+        if (with_bias) totals[n] += sum_lanes(bins);
+        for (int j = 0; j < 2; ++j) {
+          multiply(sums[n], x[2 * half + j], split(bins[2 * j]), split(bins[2 * j + 1]));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4 && (!Shape::may_have(kTableBias) || with_vectors); ++i) {
+        atomic_add(target + 4 * i * kChannels,
+                   Pack<float, 2>{sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]});
+      }
+#pragma unroll
+      for (int n = 0; n < 2 && with_bias; ++n) {
+        const float total = reduce_lanes(totals[n], 1, 4, Plus{});
+        if (first + member > 0) continue;
+        atomicAdd(sums_ + s_.sums.starts[kTableBias] + slot + 8 * n + supplied, total);
+      }
+    }
+  }
+
+  const Sweep<float>& s_;
+  Features& features_;
+  float* const bins_;
+  const uint32_t own_;  // the address of the lane's bin in the first row of its axis
+  float* const sums_;
+};
+
+}  // namespace pointattn
