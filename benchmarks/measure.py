@@ -49,10 +49,10 @@ def wall_time(call: Call, repeats: int = 1, seconds: float = 2.0) -> float:
     return _median(sample, seconds)
 
 
-def eager_time(call: Call) -> float:
+def eager_time(call: Call, seconds: float = 0.1) -> float:
     """Return the time between CUDA events around one call on an idle GPU, Python's included."""
     call()
-    return _median(lambda: _between_events(call, 1), 0.1)
+    return _median(lambda: _between_events(call, 1), seconds)
 
 
 def replay_time(call: Call) -> float:
@@ -104,7 +104,7 @@ def print_kernels(title: str, call: Call, device: str) -> None:
 
 def format_time(milliseconds: float) -> str:
     """Round to about three digits."""
-    return f"{milliseconds:.{3 if milliseconds < 1 else 2 if milliseconds < 10 else 0}f}"
+    return f"{milliseconds:.{sum(milliseconds < bound for bound in (1, 10, 100))}f}"
 
 
 def times(timer: Callable[[Call], float], calls: Sequence[Call]) -> str:

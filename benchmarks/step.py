@@ -1,5 +1,6 @@
 """A training step of StratifiedUNet at its S3DIS sizes on the rooms, and its inference."""
 
+import copy
 import tempfile
 import time
 from collections.abc import Callable
@@ -34,6 +35,20 @@ def _seconds(call: measure.Call) -> str:
     return f"{time.perf_counter() - start:.0f}"
 
 
+def _package(
+    model: torch.nn.Module, inputs: tuple[Tensor, ...]
+) -> tuple[Callable[..., Tensor], str]:
+    """Return the loaded AOTInductor package, and the seconds that it took to build."""
+    points = torch.export.Dim("points")
+    sizes = {0: points}, {0: points}, {0: torch.export.Dim("boundaries", min=3)}
+    with torch.no_grad(), fresh_cache(), tempfile.TemporaryDirectory() as folder:
+        program, path = torch.export.export(model, inputs, dynamic_shapes=sizes), f"{folder}/a.pt2"
+        seconds = _seconds(
+            lambda: torch._inductor.aoti_compile_and_package(program, package_path=path)
+        )
+        return torch._inductor.aoti_load_package(path), seconds
+
+
 def report_step(data: Path, device: str, profile: bool) -> None:
     """Print a table, or with ``profile`` the operators of a compiled step.
 
@@ -46,7 +61,6 @@ def report_step(data: Path, device: str, profile: bool) -> None:
     model = _Autocast(pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler(device, enabled=on_gpu)
-    timer = measure.eager_time if on_gpu else measure.wall_time
 
     def training(network: Callable[..., Tensor]) -> measure.Call:
         def step() -> None:
@@ -58,33 +72,28 @@ def report_step(data: Path, device: str, profile: bool) -> None:
 
         return step
 
-    def report(name: str, call: measure.Call, build: str = "") -> None:
-        milliseconds, peak = measure.format_time(timer(call)), measure.peak_megabytes(call, device)
-        columns = {"Run": name, "ms": milliseconds, "Peak MB": f"{peak:.0f}", "Build, s": build}
-        measure.print_row(columns, with_header=name == "Step, eager")
-
-    if not profile:
-        report("Step, eager", training(model))
     for tensor in inputs:
         torch._dynamo.mark_dynamic(tensor, 0)
     compiled = training(torch.compile(model, fullgraph=True))
     with fresh_cache():
-        build = _seconds(compiled)
+        compile_seconds = _seconds(compiled)
     if profile:
         with torch.profiler.profile() as trace:
             compiled()
         order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
         print(trace.key_averages().table(sort_by=order, row_limit=30))
         return
-    report("Step, compiled", compiled, build)
 
-    points = torch.export.Dim("points")
-    sizes = {0: points}, {0: points}, {0: torch.export.Dim("boundaries", min=3)}
-    with torch.no_grad(), fresh_cache(), tempfile.TemporaryDirectory() as folder:
-        report("Inference, eager", lambda: model.eval()(*inputs))
-        program, path = torch.export.export(model, inputs, dynamic_shapes=sizes), f"{folder}/a.pt2"
-        build = _seconds(
-            lambda: torch._inductor.aoti_compile_and_package(program, package_path=path)
-        )
-        package = torch._inductor.aoti_load_package(path)
-        report("Inference, AOTInductor", lambda: package(*inputs), build)
+    served = copy.deepcopy(model).eval()
+    package, package_seconds = _package(served, inputs)
+    runs: dict[str, tuple[measure.Call, str]] = {
+        "Step, eager": (training(model), ""),
+        "Step, compiled": (compiled, compile_seconds),
+        "Inference, eager": (torch.no_grad()(lambda: served(*inputs)), ""),
+        "Inference, AOTInductor": (lambda: package(*inputs), package_seconds),
+    }
+    for row, (name, (call, build)) in enumerate(runs.items()):
+        milliseconds = measure.eager_time(call, seconds=2) if on_gpu else measure.wall_time(call)
+        peak = measure.peak_megabytes(call, device)
+        columns = {"Run": name, "ms": measure.format_time(milliseconds), "Peak MB": f"{peak:.0f}"}
+        measure.print_row(columns | {"Build, s": build}, with_header=row == 0)
