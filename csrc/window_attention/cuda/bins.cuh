@@ -36,22 +36,15 @@ class Bins {
                                              column(threadIdx.x % kLanes, thread() / kLanes)))),
         sums_(s.sums_of(part, head)) {}
 
-  __device__ __forceinline__ void clear_sums() const {
+  // Once, for the sums and the histograms. Each tile leaves the latter clear.
+  __device__ __forceinline__ void clear() const {
     s_.sums.clear(sums_, thread(), kCrewThreads);
+    const int packs = Shape::axes(s_) * s_.sums.rows * kHistograms * kCrewPoints / 4;
+    for (int i = thread(); i < packs; i += kCrewThreads) reinterpret_cast<uint4*>(bins_)[i] = {};
   }
 
-  __device__ __forceinline__ void clear(const Channels<float>& x, const Channels<float>& y) const {
-    meet();
-    const int packs = Shape::axes(s_) * s_.sums.rows * kHistograms * kCrewPoints / 4;
-#pragma unroll 3
-    for (int i = thread(); i < packs; i += kCrewThreads) reinterpret_cast<uint4*>(bins_)[i] = {};
-#pragma unroll
-    for (int h = 0; h < kHistograms; ++h) {
-      float* const four = features_[h][thread() / (4 * kLanes)];
-      reinterpret_cast<Channels<float>*>(four)[thread() % (4 * kLanes)] = h ? y : x;
-    }
-    meet();
-  }
+  // For the crew to finish with the histograms, before a tile's first pair.
+  __device__ __forceinline__ void wait() const { meet(); }
 
   // The first lanes of a team call these, each for its axis. An early read hides its latency.
   __device__ __forceinline__ Pack<float, 2> read(int row) const {
@@ -62,13 +55,34 @@ class Bins {
     for (int h = 0; h < kHistograms; ++h) bin(row, h) = sums[h];
   }
 
-  // While the crew meets for this, its first thread hands `message` to the others, in padding.
-  __device__ __forceinline__ unsigned add_to_sums(unsigned message) const {
+  // Takes the thread's channels of the features. While the crew meets for this, its first thread
+  // hands `message` to the others, in padding.
+  __device__ __forceinline__ unsigned add_to_sums(const Channels<float>& x,
+                                                  const Channels<float>& y,
+                                                  unsigned message) const {
+#pragma unroll
+    for (int h = 0; h < kHistograms; ++h) {
+      float* const four = features_[h][thread() / (4 * kLanes)];
+      reinterpret_cast<Channels<float>*>(four)[thread() % (4 * kLanes)] = h ? y : x;
+    }
     unsigned& mail = reinterpret_cast<unsigned&>(features_[0][0][4 * kChannels]);
     if (thread() == 0) mail = message;
     meet();
     add_product<pass == Pass::keys ? kTableK : kTableQ>();
     if (kHistograms > 1) add_product<kTableV>();
+
+    // A warp clears the rows that it has read. Those of wide heads have had other readers too.
+    kLanes > 4 ? meet() : __syncwarp();
+#pragma unroll
+    for (int h = 0; h < kHistograms; ++h) {
+      for (int slot = first_slot(h); slot < Shape::axes(s_) * s_.sums.rows; slot += 4 * kBlock) {
+        const int first = thread() / (4 * kWarp) * 4 + threadIdx.x % kWarp / 8;
+#pragma unroll
+        for (int row = 0; row < kBlock; row += kLanes) {
+          reinterpret_cast<uint4*>(line(slot + first + row, h))[threadIdx.x % 8] = {};
+        }
+      }
+    }
     return mail;
   }
 
@@ -93,6 +107,10 @@ class Bins {
   // Each axis begins in other banks, so that a warp's additions never conflict.
   __device__ __forceinline__ static int column(int axis, int point) {
     return (point + 8 * axis) % kCrewPoints;
+  }
+
+  __device__ __forceinline__ static int first_slot(int histogram) {
+    return (thread() / kWarp + 2 * histogram) % 4 * kBlock;
   }
 
   struct Split {
@@ -137,7 +155,7 @@ class Bins {
       for (int c = 0; c < 2; ++c) x[i / 2][i % 2 * 2 + c] = split(two[c]);
     }
     const int rows = s_.sums.rows, supplied = quad() / 2 + quad() % 2 * 4;
-    int slot = (warp + 2 * kHistogram) % 4 * kBlock;
+    int slot = first_slot(kHistogram);
     float* target =
         sums_ + s_.sums.starts[table] + ((slot + member) * kChannels + first + 2 * quad());
 #pragma unroll 1

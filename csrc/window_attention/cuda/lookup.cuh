@@ -52,7 +52,7 @@ class LookupSweep {
   __device__ __forceinline__ void run() {
     stage_tables();
     if (part_ >= s_.parts) return;
-    if (pass != Pass::forward) bins_.clear_sums();
+    if (has_sums()) bins_.clear();
 
     // Without table gradients, each warp goes its own way, and its tiles are shorter.
     const unsigned gangs = has_sums() ? 1 : kLanes, length = kCrewPoints / gangs;
@@ -62,11 +62,7 @@ class LookupSweep {
     unsigned next_tile = tile + dealt;
     own_ = locate(tile * length + team);
     while (tile < tiles) {
-      // Windows differ in size, so tiles go to whoever is free, unless sums must keep their order.
-      unsigned claimed = next_tile + dealt;
-      if (thread == 0 && !(has_sums() && s_.is_ordered)) {
-        claimed = 2 * dealt + atomicAdd(&s_.claims[head_].of_pass[int(pass)], 1);
-      }
+      unsigned claimed = thread == 0 ? s_.template claim<pass>(head_, next_tile, dealt) : 0;
       const unsigned position = tile * length + team;
       const Member next = locate(min(next_tile, tiles) * length + team);
       site_ = s_.sites[own_.end > 0 ? position : 0];
@@ -78,7 +74,8 @@ class LookupSweep {
         y_ = read(kOwnsKeys ? s_.v : s_.grad);
         pull_back(position, next);
       }
-      claimed = has_sums() ? bins_.add_to_sums(claimed) : __shfl_sync(kAllLanes, claimed, 0);
+      claimed =
+          has_sums() ? bins_.add_to_sums(x_, y_, claimed) : __shfl_sync(kAllLanes, claimed, 0);
       tile = std::exchange(next_tile, claimed);
       own_ = next;
     }
@@ -261,7 +258,7 @@ class LookupSweep {
   __device__ __forceinline__ void pull_back(unsigned position, const Member& next) {
     const Stats<float> stats = kOwnsKeys ? Stats<float>{} : s_.stats[s_.row_of(own_.point, head_)];
     const Vector out = kOwnsKeys ? Vector{} : read(s_.out);
-    if (has_sums()) bins_.clear(x_, y_);
+    if (has_sums()) bins_.wait();
     Summary<float> own;
     if (!kOwnsKeys) {
       own = {stats[0], normaliser(stats[1]),

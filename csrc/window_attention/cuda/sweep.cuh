@@ -85,7 +85,7 @@ struct Sweep {
   const uint4* table_blocks;
   const float* bias_rows;
 
-  // For the look-up kernel: by head, how many tiles have been claimed.
+  // For the tuned kernels: by head, how many tiles have been claimed.
   Claims* claims;
   bool is_ordered;  // whether the table gradients must repeat bit for bit
 
@@ -110,6 +110,14 @@ struct Sweep {
   // One thread makes all additions to an element, so their order is fixed.
   __device__ __forceinline__ A* sums_of(int part, int head) const {
     return sums.data + row_of(part, head) * sums.size;
+  }
+
+  // The tile after `last` for one of `workers`, which each begin with two of their own. Windows
+  // differ in size, so tiles go to whoever is free, unless sums must keep their order.
+  template <Pass pass>
+  __device__ __forceinline__ unsigned claim(int head, unsigned last, unsigned workers) const {
+    if (pass != Pass::forward && is_ordered && sums.size > 0) return last + workers;
+    return 2 * workers + atomicAdd(&claims[head].of_pass[int(pass)], 1);
   }
 
   // Asks L2 for a pack of the rows that a pass reads, a tile before it does.

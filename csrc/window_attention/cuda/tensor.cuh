@@ -33,6 +33,7 @@ class TensorSweep {
     typename Terms::Own own;
     typename Terms::Others others;
     Normal normals[pass == Pass::keys ? kMostOthers : 1];
+    unsigned claimed;
     typename Terms::Shared terms;
   };
 
@@ -43,17 +44,22 @@ class TensorSweep {
         head_(blockIdx.x % s.heads) {}
 
   __device__ __forceinline__ void run() {
-    const unsigned part = blockIdx.x / s_.heads, stride = s_.parts * kTile;
+    const unsigned part = blockIdx.x / s_.heads, tiles = (s_.points - 1) / kTile + 1;
     if (pass != Pass::forward) s_.sums.clear(s_.sums_of(part, head_), threadIdx.x, Shape::kThreads);
     Plan plan = plan_tile(part * kTile, locate(part * kTile));
-    for (unsigned first = part * kTile; first < s_.points; first += stride) {
-      const unsigned ahead = min(first + stride, s_.points - 1u);
+    for (unsigned tile = part, next = part + s_.parts; tile < tiles;) {
+      const unsigned claimed =
+          threadIdx.x == 0 ? s_.template claim<pass>(head_, next, s_.parts) : 0;
+      const unsigned ahead = min(next, tiles - 1) * kTile;
       const int point = s_.sites[min(ahead + Own::row(), s_.points - 1u)].point;
       const Span span = locate(ahead);
-      sweep(first, plan);
+      load_tile(tile * kTile, plan);
+      if (threadIdx.x == 0) shared_.claimed = claimed;
+      sweep(plan.others);
       s_.template prefetch<pass>(point, head_ * Shape::channels(s_));
       plan = plan_tile(ahead, span);
-      end_tile(first);
+      end_tile(tile * kTile);
+      tile = std::exchange(next, shared_.claimed);
     }
     terms_.finish();
     if (!is_sound_) *s_.declined = 1;
@@ -100,8 +106,8 @@ class TensorSweep {
     is_sound_ &= fabs(others.summary.highest) <= kLargestLogit;
   }
 
-  __device__ __forceinline__ void sweep(unsigned first, const Plan& plan) {
-    const auto [begin, end] = plan.others;
+  __device__ __forceinline__ void load_tile(unsigned first, const Plan& plan) {
+    const unsigned begin = plan.others.begin;
     const Others some(s_, head_, begin, plan.some), more(s_, head_, begin + kTile, plan.more);
     const Own own(s_, head_, first, plan.own);
     __syncthreads();
@@ -110,7 +116,10 @@ class TensorSweep {
     if (warp_row() < kMostOthers - kTile) deliver(more, kTile);
     __syncwarp();
     begin_tile(plan.member, own.summary);
+  }
 
+  __device__ __forceinline__ void sweep(Span others) {
+    const auto [begin, end] = others;
     int room = kMostOthers;
     for (unsigned start = begin;; start += room, room = kTile) {
       const int count = min(end - start, unsigned(room));
