@@ -27,7 +27,7 @@ CHECKED_PAIRS = 1_000_000
 
 @dataclass(frozen=True)
 class Workload:
-    """``peers`` name entries of ``PEERS``; those on a GPU alone are left out on the CPU."""
+    """``peers`` name entries of ``PEERS``; each runs on the devices that it suits."""
 
     name: str
     windows: Callable[[], pa.Windows]
@@ -132,12 +132,12 @@ def _flash(args: Sequence[Any]) -> _Peer:
     return varlen_attn, (*args[:3], ptr, ptr, longest, longest)
 
 
-PEERS: dict[str, Callable[[Sequence[Any]], _Peer]] = {
-    "compiled": _compiled,
-    "compiled dense": _dense,
-    "SDPA": lambda args: (scaled_dot_product_attention, _batched(args)),
-    "Flex": _flex,
-    "FlashAttention": _flash,
+PEERS: dict[str, tuple[Callable[[Sequence[Any]], _Peer], Sequence[str]]] = {
+    "compiled": (_compiled, ["cpu", "cuda"]),
+    "compiled dense": (_dense, ["cpu"]),
+    "SDPA": (lambda args: (scaled_dot_product_attention, _batched(args)), ["cuda"]),
+    "Flex": (_flex, ["cuda"]),
+    "FlashAttention": (_flash, ["cuda"]),
 }
 
 
@@ -167,7 +167,7 @@ def _columns(workload: Workload, device: str, peers: Sequence[str]) -> dict[str,
         columns["Ours, eager"] = measure.times(measure.eager_time, calls)
     columns["Peak MB"] = f"{measure.peak_megabytes(calls[1], device):.0f}"
     torch.compiler.reset()
-    theirs = (f"{name} {measure.times(timer, _passes(*PEERS[name](args)))}" for name in peers)
+    theirs = (f"{name} {measure.times(timer, _passes(*PEERS[name][0](args)))}" for name in peers)
     return columns | {"Error": f"{error:.0e}", "Peers": "; ".join(theirs)}
 
 
@@ -180,5 +180,5 @@ def report_windows(
         if profile:
             measure.print_kernels(workload.name, _passes(OURS, workload.arguments())[1], device)
             continue
-        peers = [p for p in workload.peers if with_peers and (device == "cuda" or "compiled" in p)]
+        peers = [name for name in workload.peers if with_peers and device in PEERS[name][1]]
         measure.print_row(_columns(workload, device, peers), with_header=workload is chosen[0])
