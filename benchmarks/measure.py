@@ -97,7 +97,7 @@ def print_kernels(title: str, call: Call, device: str) -> None:
     """List the times of one call's kernels."""
     print(title)
     for name, duration in _kernel_times(call, device):
-        for noise in ("void ", "pointattn::", "(anonymous namespace)::", "at::native::"):
+        for noise in ("void ", "pointattn::", "(anonymous namespace)::", "at::native::", "(Pass)"):
             name = name.replace(noise, "")
         print(f"  {duration:8.3f}  {name.partition('(')[0][:80]}")
 

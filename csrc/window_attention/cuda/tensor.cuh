@@ -1,6 +1,6 @@
 // A pass of window_attention on the tensor cores, in the layout of sweep.cuh.
-// Block:  a tile of 64 own positions of one head. It loads 96 of their windows' others at first,
-//         and then 64 at a time.
+// Block:  a tile of own positions of one head, 64 for most shapes. It loads their windows' others
+//         as many at a time, and 32 more at first.
 // Warp:   16 own positions. It skips others outside their windows, and masks the pairs of
 //         different windows, so that small windows share a block.
 // Shared: both sides, and what Terms, a BiasTerms or TableTerms, needs to read the tables.
