@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -70,12 +71,8 @@ def expanded_row(x):
     return x[:1].expand(x.shape) if x.is_floating_point() else x
 
 
-def misaligned(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-def half_aligned(x):
-    return torch.cat([x.new_zeros(4), x.flatten()])[4:].view(x.shape)
+def misaligned(x, by=1):
+    return torch.cat([x.new_zeros(by), x.flatten()])[by:].view(x.shape)
 
 
 @dataclass(frozen=True)
@@ -242,6 +239,7 @@ def _window_rows():
         "narrow_clamped": dict(axes=1, channels=4, span=20),
     }.items():
         yield name, WINDOWS, dict(windows=mixed, heads=2) | changes
+    half_aligned = partial(misaligned, by=4)
     yield "cubic_half_aligned", WINDOWS, dict(windows=mixed, terms=vectors), half_aligned
     for axes, rows in ((1, 3), (2, 63), (3, 64), (3, 65), (4, 32), (9, 17), (2, 5000)):
         changes = dict(windows=(9, 80, 2), axes=axes, table_rows=rows)

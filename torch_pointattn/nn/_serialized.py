@@ -109,7 +109,7 @@ class SerializedAttention(Attention):
         total = points + 2 * bound * points // (bound + points)
         slots = torch.arange(total, device=ptr.device)
         # Not searchsorted: on CUDA, Inductor 2.11 ignores where a slice of boundaries begins.
-        owner = batch_from_ptr(torch.cat([padded, padded.new_full((1,), total)]), total)
+        owner = batch_from_ptr(with_row(padded, total), total)
         back = torch.where(slots >= with_row(last_patch, 0)[owner], with_row(borrowed, 0)[owner], 0)
         source = (slots - back - (padded - ptr)[owner]).clamp(max=points)
         first = torch.where(source < points, slots - (slots - padded[owner]) % patch, slots)
