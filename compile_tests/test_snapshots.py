@@ -23,6 +23,7 @@ def test_schemas():
 _aggregation_spread(Tensor grad, Tensor weight, Tensor idx, SymInt num_rows) -> (Tensor, Tensor)
 _aggregation_weight_grad(Tensor grad, Tensor input, Tensor position, Tensor idx, SymInt period) -> Tensor
 _ball_query(Tensor xyz, SymInt k, Tensor? ptr, Tensor? queries, Tensor? query_ptr, float min_radius, float max_radius, bool by_index) -> (Tensor, Tensor)
+_bins_in_window(Tensor xyz, Tensor order, Tensor window_size, Tensor quant_size, float shift) -> Tensor
 _edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
 _edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
@@ -33,6 +34,7 @@ _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, T
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
+_position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor index_q, Tensor index_k, Tensor rel, bool content) -> Tensor
 _stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor
 _window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
@@ -107,9 +109,8 @@ ptr_from_offset -> int32[?]
 ptr_from_batch -> int32[?]
 batch_from_ptr -> int32[?]
 dot_prod_with_idx_v3 -> float32[?, 3]
-    edge_table_dot -> float32[?, 3]
     batch_from_ptr -> int32[?]
-    edge_table_dot -> float32[?, 3]
+    _position_logits -> float32[?, 3]
 attention_step2_with_rel_pos_value_v2 -> float32[?, 3, 16]
     batch_from_ptr -> int32[?]
     edge_aggregate -> float32[?, 3, 16]

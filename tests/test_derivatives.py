@@ -5,25 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tests.samples import FLOATING, TINY, Sample
+from tests.subjects import of_floats
 from torch_pointattn._compare import differentiable
 
 each_operator = pytest.mark.parametrize("operator", FLOATING)
 ATOMICS = 1e-12  # the order of a sum may change between two runs on a GPU
-
-
-def of_floats(function, args):
-    """Return ``function`` of its floating arguments alone."""
-    flat, structure = tree_flatten(args)
-
-    def call(*floats):
-        given = iter(floats)
-        leaves = [next(given) if differentiable([arg]) else arg for arg in flat]
-        return function(*tree_unflatten(leaves, structure))
-
-    return call
 
 
 def tiny(operator, device, sizes=TINY):

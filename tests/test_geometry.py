@@ -16,9 +16,10 @@ from torch_pointattn._inputs import GEOMETRY, draw_clouds
 each_operator = pytest.mark.parametrize("name", GEOMETRY)
 
 
-def check(name, device, *args, **options):
+def check(name, device, *args, layout=torch.clone, **options):
     """Call an operator on ``device``, and its reference on the CPU."""
-    moved, moved_options = tree_map_only(torch.Tensor, lambda x: x.to(device), (args, options))
+    given = args, options
+    moved, moved_options = tree_map_only(torch.Tensor, lambda x: layout(x.to(device)), given)
     actual = getattr(pa, name)(*moved, **moved_options)
     assert {x.device.type for x in tree_leaves(actual) if x is not None} == {device}
     assert identical(actual, getattr(reference, name)(*args, **options))

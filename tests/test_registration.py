@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
+from tests.compat.calls import arguments, results
 from tests.process import run_python
 from tests.samples import FLOATING, TINY, Sample, samples
 from torch_pointattn import reference
@@ -69,6 +70,8 @@ def test_opcheck_of_private_operator(name, device):
         pa.nn.StratifiedAttention(3, 1, 1, 1).to(device)(
             xyz, xyz, pa.stratified_graph(xyz, 1, ptr[:1])
         )
+        results("sptr.sparse_self_attention", arguments("sptr.sparse_self_attention", device))
+        results("sptr.dot_prod_with_idx_all", arguments("sptr.dot_prod_with_idx_all", device))
         for operator in (
             "edge_table_dot",
             "edge_softmax",
@@ -85,7 +88,8 @@ def test_opcheck_of_private_operator(name, device):
             grads = torch.autograd.grad(loss, leaves, create_graph=True)
             torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
     op, args = seen.calls[name]
-    torch.library.opcheck(op, args if op._schema.is_mutable else place(args, device, torch.float64))
+    as_called = op._schema.is_mutable or name == "_bins_in_window"  # whose sizes stay on the host
+    torch.library.opcheck(op, args if as_called else place(args, device, torch.float64))
 
 
 @samples("typical", operators=FLOATING)

@@ -38,12 +38,13 @@ class Sizes:
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
     k_shape: tuple[int, ...] = (3, 2, 8)
     mask: str | None = "BQK"  # its dimensions; 1 is a broadcast one
+    seed: int = 0
 
 
 class _Draw:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator().manual_seed(sizes.seed)
 
     def floats(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.float64, generator=self.generator)

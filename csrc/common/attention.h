@@ -29,10 +29,14 @@ struct Operands {
   std::array<std::optional<Tensor>, kTables> tables;
   std::optional<Tensor> bias;
 
-  bool has_tables(int count = kTables) const {
-    return std::any_of(tables.begin(), tables.begin() + count,
-                       [](const auto& table) { return table.has_value(); });
+  // A bit per table that is there.
+  unsigned given_tables() const {
+    unsigned bits = 0;
+    for (int t = 0; t < kTables; ++t) bits |= tables[t].has_value() << t;
+    return bits;
   }
+
+  bool has_tables(int count = kTables) const { return given_tables() % (1 << count); }
 };
 
 // What the forward pass leaves.

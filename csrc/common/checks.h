@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/memory.h"
 #include "common/tensor.h"
 
 namespace pointattn {
@@ -36,7 +37,9 @@ std::string describe(ScalarType dtype);
 class Checks {
  public:
   Checks(const char* op, const char* lead_name, const Tensor& lead)
-      : op_(op), lead_name_(lead_name), lead_(lead) {}
+      : op_(op), lead_name_(lead_name), lead_(lead) {
+    begin_host_budget();
+  }
 
   template <typename... Words>
   [[noreturn]] void fail(const Words&... words) const {

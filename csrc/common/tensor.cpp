@@ -3,8 +3,9 @@
 #include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <stdexcept>
-#include <string>
+#include <iomanip>
+
+#include "common/checks.h"
 
 namespace pointattn {
 namespace {
@@ -32,12 +33,17 @@ Tensor empty(const Tensor& like, Sizes sizes, ScalarType dtype) {
   const bool on_cpu = like.is_cpu();
   const int32_t device = on_cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   const auto dtype_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  double bytes = static_cast<double>(aoti_torch_dtype_element_size(dtype_code));
+  for (const int64_t size : sizes) bytes *= static_cast<double>(size);
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code, device,
+  if ((on_cpu && !fits_host_budget(bytes)) ||
+      aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code, device,
                                like.get_device_index(), &handle) != TORCH_SUCCESS) {
-    throw std::runtime_error(std::string("torch_pointattn: ") + (on_cpu ? "CPU" : "CUDA") +
-                             " out of memory while allocating a tensor of " +
-                             std::to_string(stride) + " elements");
+    std::ostringstream message;
+    message << "torch_pointattn: " << (on_cpu ? "CPU" : "CUDA") << " out of memory for a tensor of "
+            << std::fixed << std::setprecision(2) << bytes / (1 << 30) << " GiB, of shape "
+            << describe(sizes);
+    throw std::runtime_error(message.str());
   }
   Tensor tensor(handle);
   if (on_cpu) request_huge_pages(tensor);

@@ -77,6 +77,42 @@ void EdgeKernels<target>::dot(const Tensor& x, const IndexView& index, const Loo
 }
 
 template <Target target>
+void EdgeKernels<target>::position_logits(const Side& q, const Side& k, bool content,
+                                          const Tensor& out) {
+  dispatch_lookup(q.x, q.table, [&]<typename T, typename S>() {
+    dispatch_sizes(q.x.size(2), q.table.axes, [&](auto channels, auto axes) {
+      const int64_t heads = q.x.size(1), width = heads * channels;
+      const Rows<T> queries = rows_of<T>(q.x), keys = rows_of<T>(k.x);
+      const Rows<S> table_q = q.table.rows<S>(), table_k = k.table.rows<S>();
+      const IndexView row = q.index, col = k.index, ids = q.table.ids.view;
+      const std::vector<T> zeros(width, T(0));
+      const T* const absent = zeros.data();
+      T* const scores = output_data<T>(out);
+      parallel_for(row.size, 2 * width, [=](int64_t begin, int64_t end) {
+        for (int64_t e = begin; e < end; ++e) {
+          if (const int64_t ahead = e + kPrefetchDistance; ahead < end) {
+            prefetch_row(queries, row[ahead], width);
+            prefetch_row(keys, col[ahead], width);
+          }
+          const T* const query = row[e] < 0 ? absent : queries[row[e]];
+          const T* const key = col[e] < 0 ? absent : keys[col[e]];
+          const EdgeVector of_q(table_q, ids, axes, e), of_k(table_k, ids, axes, e);
+          for (int64_t h = 0; h < heads; ++h) {
+            scores[e * heads + h] =
+                sum_vectors<T>(0, channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+                  const int64_t c = h * channels + d;
+                  const auto theirs = load<N>(key + c), bias = of_q.template at<N>(c);
+                  return load<N>(query + c) * (content ? bias + theirs : bias) +
+                         theirs * of_k.template at<N>(c);
+                });
+          }
+        }
+      });
+    });
+  });
+}
+
+template <Target target>
 void EdgeKernels<target>::aggregate(const Tensor& weight, const IndexView& index,
                                     const Lookup& lookup, const Tensor& out, bool) {
   dispatch_lookup(weight, lookup, [&]<typename T, typename S>() {

@@ -37,11 +37,22 @@ void dispatch_lookup(const Tensor& features, const Lookup& lookup, F f) {
   });
 }
 
+// The queries or the keys of edges, with the table that they are scored against.
+struct Side {
+  Tensor x;
+  IndexView index;
+  Lookup table;
+};
+
 // Each overwrites `out`. An edge with a point index of -1 contributes zero.
 template <Target>
 struct EdgeKernels {
   // out[e] = dot(x[index[e]], lookup(e))
   static void dot(const Tensor& x, const IndexView& index, const Lookup& lookup, const Tensor& out);
+
+  // The sum of both sides' dot(), and with `content` of the query's dot with the key. The tables
+  // have one shape, dtype and `ids`.
+  static void position_logits(const Side& q, const Side& k, bool content, const Tensor& out);
 
   // out[index[e]] += weight[e] * lookup(e), with `out` in the accumulation type.
   // `sort` makes CUDA sort the edges, for a result that repeats bit for bit; the CPU's always does.

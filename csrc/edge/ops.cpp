@@ -75,6 +75,32 @@ Tensor edge_table_aggregate(Tensor weight, Tensor table, const Tensor& index, co
   return aggregate(weight, rows, table_lookup(check, table, rel, index.size(0)));
 }
 
+// Two table dots and perhaps an edge_dot in one pass, for the legacy calls that sum them.
+Tensor position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, const Tensor& index_q,
+                       const Tensor& index_k, const Tensor& rel, bool content) {
+  const Checks check("_position_logits", "q", q);
+  q = check.features("q", q, {"N", "H", "D"});
+  const int64_t heads = q.size(1), channels = q.size(2);
+  k = check.features("k", k, {"M", heads, channels}, "q");
+  table_q = check.table("table_q", table_q, {"A", "L", heads, channels}, "q");
+  table_k = check.table("table_k", table_k, {table_q.size(0), "L", heads, channels}, "table_q");
+  const int64_t rows = std::min(table_q.size(1), table_k.size(1));
+  const bool mixed = table_q.scalar_type() != table_k.scalar_type();
+  for (Tensor* const table : {&table_q, &table_k}) {
+    if (table->size(1) > rows) *table = as_contiguous(torch::stable::narrow(*table, 1, 0, rows));
+    if (mixed) *table = cast(*table, acc_type(q));
+  }
+  const Index keys = check.index("index_k", index_k, "E", nullptr, -1, k.size(0));
+  const Index queries = check.index("index_q", index_q, index_k.size(0), "index_k", -1, q.size(0));
+  const Lookup of_q = table_lookup(check, table_q, rel, index_k.size(0));
+  const Tensor out = empty(q, {index_k.size(0), heads});
+  on_target([&](auto target) {
+    EdgeKernels<target>::position_logits(
+        {q, queries.view, of_q}, {k, keys.view, {table_k, of_q.ids, of_q.axes}}, content, out);
+  });
+  return out;
+}
+
 // The result stays in the accumulation type, as the table may be float32 beside half features.
 Tensor edge_table_grad(Tensor weight, Tensor x, const Tensor& index, const Tensor& rel,
                        int64_t table_rows) {
@@ -109,6 +135,9 @@ const Operator kOperators[] = {
     {"edge_table_aggregate(Tensor weight, Tensor table, Tensor index, Tensor rel, SymInt num_rows)"
      " -> Tensor",
      TORCH_BOX(&edge_table_aggregate)},
+    {"_position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor index_q,"
+     " Tensor index_k, Tensor rel, bool content) -> Tensor",
+     TORCH_BOX(&position_logits)},
     {"_edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows)"
      " -> Tensor",
      TORCH_BOX(&edge_table_grad)},

@@ -18,9 +18,14 @@ struct Grid {
   T size[3];
   T shift[3];
 
-  // In cells. The origin goes first, so that far from zero the shift is not rounded away.
+  // The origin goes first, so that far from zero the shift is not rounded away.
+  POINTATTN_HOST_DEVICE T offset(const Point<T>& point, int cloud, int axis) const {
+    return (point.xyz[axis] - origins[cloud][axis]) + shift[axis];
+  }
+
+  // In cells.
   POINTATTN_HOST_DEVICE T position(const Point<T>& point, int cloud, int axis) const {
-    return ((point.xyz[axis] - origins[cloud][axis]) + shift[axis]) / size[axis];
+    return offset(point, cloud, axis) / size[axis];
   }
 
   POINTATTN_HOST_DEVICE SortKey<T> cell_of(const Point<T>& point, int cloud) const {

@@ -9,10 +9,8 @@
 //   kRun                       how many small items one call of f should take
 #pragma once
 
-#include <vector>
-
+#include "common/arena.h"
 #include "common/runtime.h"
-#include "common/tensor.h"
 
 // Marks a lambda that a Device runs.
 #ifdef __CUDACC__
@@ -39,27 +37,6 @@ void for_each_member(Device<target>& device, IndexView ptr, int64_t size, F f) {
   };
   device.for_each(ceil_div(size, kRun), take_run, 8 * kRun);
 }
-
-// Memory on a tensor's device; what allocate() gives lives as long as this does.
-class Arena {
- public:
-  explicit Arena(const Tensor& like) : like_(like) {}
-
-  template <typename T>
-  T* allocate(int64_t size) {
-    held_.push_back(empty(like_, {size * static_cast<int64_t>(sizeof(T))}, ScalarType::Byte));
-    return output_data<T>(held_.back());
-  }
-
-  Tensor indices(Sizes sizes) const { return empty(like_, sizes, ScalarType::Int); }
-  Tensor boundaries(int64_t groups) const { return empty(like_, {groups + 1}, ScalarType::Long); }
-
- protected:
-  Tensor like_;
-
- private:
-  std::vector<Tensor> held_;
-};
 
 // Orders by cloud, then by values[2], values[1] and values[0], then by index. Cell numbers stay
 // floating, so a grid has no limit on its extent.

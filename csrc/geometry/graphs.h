@@ -84,9 +84,13 @@ struct StratifiedRows {
     }
   }
 
-  POINTATTN_HOST_DEVICE int64_t count_keys(int64_t position) const {
+  POINTATTN_HOST_DEVICE int64_t count_near_keys(int64_t position) const {
     const int64_t home = small.cell_at(position);
-    int64_t count = small_ptr[home + 1] - small_ptr[home];
+    return small_ptr[home + 1] - small_ptr[home];
+  }
+
+  POINTATTN_HOST_DEVICE int64_t count_keys(int64_t position) const {
+    int64_t count = count_near_keys(position);
     for_far_keys(position, [&](int) { ++count; });
     return count;
   }
@@ -127,6 +131,19 @@ StratifiedRows<T> stratified_rows(Device<target>& device, Clouds<T> clouds, cons
   return {clouds, small, small_ptr, small_of, large, keys, samples.size};
 }
 
+// Counting the keys takes a step for each, which for a graph far too large would take hours. The
+// pairs of the small windows are quick to count, and at worst a fixed share of those steps.
+template <typename T, Target target>
+void refuse_huge_graph(Device<target>& device, StratifiedRows<T> rows) {
+  const int64_t size = rows.clouds.num_points;
+  if (size * rows.num_samples < Device<target>::kTeam << 30) return;
+  int64_t* const pairs = device.template allocate<int64_t>(size);
+  device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) { pairs[i] = rows.count_near_keys(i); });
+  device.running_sum(pairs, size);
+  device.indices({device.read(pairs + size - 1)});
+  begin_host_budget();  // as that tensor is gone
+}
+
 template <typename T, Target target>
 Groups graph_of_windows(const Points& points, const GridSpec& spec, const IndexView& samples,
                         const std::optional<BinSpec>& bins) {
@@ -135,6 +152,7 @@ Groups graph_of_windows(const Points& points, const GridSpec& spec, const IndexV
   const StratifiedRows<T> rows = stratified_rows(device, clouds, spec, samples);
   const int64_t size = clouds.num_points;
   constexpr int64_t kRowCost = 32;
+  refuse_huge_graph(device, rows);
 
   const Tensor boundaries = device.boundaries(size);
   int64_t* const ptr = output_data<int64_t>(boundaries);

@@ -87,6 +87,10 @@ struct GridKernels {
   static Groups curve_windows(const Checks& check, const Points& points, const CurveSpec& curve,
                               int64_t size);
 
+  // sptr's bins of the points in `order`: ((xyz - their minimum + shift) % size) // step.
+  static Tensor bins_in_window(const Points& points, const IndexView& order, const GridSpec& grid,
+                               const std::array<double, 3>& step);
+
   // Each point's window.
   static Tensor window_of_points(const Index& ptr, const IndexView& order);
 

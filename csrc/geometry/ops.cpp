@@ -215,6 +215,31 @@ Tensor window_of_points(const Tensor& ptr, const Tensor& order) {
       [&](auto target) { return GridKernels<target>::window_of_points(bounds, points.view); });
 }
 
+// Lengths come as float64 on the host, because that is how an array is traced.
+std::array<double, 3> host_lengths(const Checks& check, const Points& points, const char* name,
+                                   const Tensor& given) {
+  if (!given.is_cpu() || given.scalar_type() != ScalarType::Double) {
+    check.fail(name, " must be float64 on the CPU, got ", describe(given.scalar_type()));
+  }
+  const Tensor values = as_contiguous(given);
+  const double* const first = input_data<double>(values);
+  const auto lengths = per_axis(check, name, std::vector(first, first + values.numel()));
+  for (const double length : lengths) check_length(check, points, name, length);
+  return lengths;
+}
+
+Tensor bins_in_window(const Tensor& xyz, const Tensor& order, const Tensor& window_size,
+                      const Tensor& quant_size, double shift) {
+  const Checks check("_bins_in_window", "xyz", xyz);
+  const Points points = checked_points(check, xyz, std::nullopt);
+  const Index members = check.index("order", order, "N", nullptr, 0, xyz.size(0));
+  const GridSpec grid{host_lengths(check, points, "window_size", window_size), shift};
+  const std::array<double, 3> step = host_lengths(check, points, "quant_size", quant_size);
+  return on_target([&](auto target) {
+    return GridKernels<target>::bins_in_window(points, members.view, grid, step);
+  });
+}
+
 Groups stratified_graph(const Tensor& xyz, double size, const Tensor& samples,
                         const OptionalTensor& ptr, double shift, std::optional<double> step,
                         const OptionalTensor& origin) {
@@ -279,6 +304,9 @@ const Operator kOperators[] = {
      " int? depth=None) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&curve_windows)},
     {"_window_of_points(Tensor ptr, Tensor order) -> Tensor", TORCH_BOX(&window_of_points)},
+    {"_bins_in_window(Tensor xyz, Tensor order, Tensor window_size, Tensor quant_size, float shift)"
+     " -> Tensor",
+     TORCH_BOX(&bins_in_window)},
     {"stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float shift=0.0,"
      " float? step=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&stratified_graph)},

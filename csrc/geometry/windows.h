@@ -1,4 +1,4 @@
-// voxel_windows and curve_windows, for every Device.
+// voxel_windows, curve_windows and their helpers, for every Device.
 #pragma once
 
 #include "geometry/cells.h"
@@ -32,6 +32,28 @@ Groups windows_of_cells(const Points& points, const GridSpec& spec,
     }
   });
   return windows;
+}
+
+template <typename T, Target target>
+Tensor bins_by_remainder(const Points& points, IndexView order, const GridSpec& spec,
+                         const std::array<double, 3>& step) {
+  Device<target> device(points.xyz);
+  const Clouds<T> clouds = checked_clouds<T>(device, points);
+  const Grid<T> grid = grid_of(origins_of(device, clouds, spec), spec);
+  const Tensor out = empty(points.xyz, {order.size, 3});
+  T* const bins = output_data<T>(out);
+  const std::array<T, 3> steps = {T(step[0]), T(step[1]), T(step[2])};
+  device.for_each(order.size, [=] POINTATTN_KERNEL(int64_t i) {
+    Device<target>::expect(order.allows(order[i]));
+    if (!order.allows(order[i])) return;
+    const Point<T> point = clouds[order[i]];
+    for (int a = 0; a < 3; ++a) {
+      const T inside = std::fmod(grid.offset(point, 0, a), grid.size[a]);
+      // This is how PyTorch floors a quotient.
+      bins[3 * i + a] = std::rint((inside - std::fmod(inside, steps[a])) / steps[a]);
+    }
+  });
+  return out;
 }
 
 // Voxels counted from each cloud's minimum, or the coordinates themselves.
@@ -149,6 +171,15 @@ Groups GridKernels<target>::voxel_windows(const Points& points, const GridSpec& 
                                           const std::optional<std::array<int, 3>>& bins) {
   return dispatch_coordinates(
       points.xyz, [&]<typename T>() { return windows_of_cells<T, target>(points, grid, bins); });
+}
+
+template <Target target>
+Tensor GridKernels<target>::bins_in_window(const Points& points, const IndexView& order,
+                                           const GridSpec& grid,
+                                           const std::array<double, 3>& step) {
+  return dispatch_coordinates(points.xyz, [&]<typename T>() {
+    return bins_by_remainder<T, target>(points, order, grid, step);
+  });
 }
 
 template <Target target>

@@ -7,15 +7,25 @@
 namespace pointattn {
 namespace {
 
+// Threads that move whole packs wait on few loads, so two of them share a point's slots.
+template <int V>
+constexpr int kShares = V > 1 ? 2 : 1;
+
+// `packed` says that the centres are as wide and as aligned as the rows.
 template <typename T, int V>
 __global__ void subtract_kernel(Listed<T, V> rows, int64_t points, int64_t k, Rows<T> centres,
-                                int leading, bool relative, T* out) {
-  rows.for_own_packs(points, [&](int64_t p, int column) {
-    Pack<Acc<T>, V> centre;
+                                int leading, bool packed, bool relative, T* out) {
+  rows.for_own_packs(points * kShares<V>, [&](int64_t row, int column) {
+    const int64_t p = row / kShares<V>, share = row % kShares<V>;
+    const int64_t begin = p * k + k * share / kShares<V>,
+                  end = p * k + k * (share + 1) / kShares<V>;
+    Pack<Acc<T>, V> centre = {};
+    if (packed) centre = widen(load<V>(centres[p] + column));
 #pragma unroll
-    for (int i = 0; i < V; ++i)
-      centre[i] = column + i < leading ? Acc<T>(centres[p][column + i]) : 0;
-    rows.gather(p * k, p * k + k, column, [&](int64_t e, int key, const Pack<T, V>& pack) {
+    for (int i = 0; i < V; ++i) {
+      if (!packed && column + i < leading) centre[i] = centres[p][column + i];
+    }
+    rows.gather(begin, end, column, [&](int64_t e, int key, const Pack<T, V>& pack) {
       Pack<Acc<T>, V> result = widen(pack);
 #pragma unroll
       for (int i = 0; i < V; ++i) {
@@ -99,9 +109,11 @@ template <>
 void VectorKernels<Target::cuda>::subtract(const Tensor& x, const Slots& slots,
                                            const Tensor& centres, bool relative,
                                            const Tensor& out) {
-  dispatch_listed<false>(x, slots.index, [&]<typename T, int V>(const Listed<T, V>&, auto run) {
-    run(subtract_kernel<T, V>, slots.points, slots.points, slots.k, rows_of<T>(centres),
-        static_cast<int>(centres.size(1)), relative, output_data<T>(out));
+  const int leading = static_cast<int>(centres.size(1));
+  dispatch_listed<false>(x, slots.index, [&]<typename T, int V>(Listed<T, V> rows, auto run) {
+    const bool packed = leading > 0 && leading == rows.width && is_aligned<V>(rows_of<T>(centres));
+    run(subtract_kernel<T, V>, slots.points * kShares<V>, slots.points, slots.k,
+        rows_of<T>(centres), leading, packed, relative, output_data<T>(out));
   });
 }
 

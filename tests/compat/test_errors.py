@@ -46,6 +46,8 @@ BAD = [
     ("sptr.sparse_self_attention", "index_1", put(0, 13), "index_1 must be -1 or in [0, 13), got"),
     ("sptr.sparse_self_attention", "key", to_double, "key must be float32 like query, got float64"),
     ("sptr.sparse_self_attention", "quant_size", given(None), "quant_size must be given, got None"),
+    ("sptr.sparse_self_attention", "quant_size", given(0), "quant_size must be positive and"),
+    ("sptr.sparse_self_attention", "window_size", shorter, "window_size must be one number or one"),
     ("sptr.sparse_self_attention", "relative_pos_key_table", lambda _: None,
      "relative_pos_key_table must be a tensor, got NoneType"),
     ("index_mul_2d.index_mul_2d", "idx1", shorter, "idx1 must have shape (9,) to match in2, got"),

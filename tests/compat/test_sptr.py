@@ -10,11 +10,11 @@ import torch
 
 import torch_pointattn as pa
 from tests.compat.calls import QUANT, WINDOW, arguments
-from tests.samples import assert_matches
+from tests.samples import Sample, assert_matches
 from tests.test_registration import Calls
 from torch_pointattn import reference
-from torch_pointattn._compare import output_and_gradients
-from torch_pointattn._inputs import draw_clouds
+from torch_pointattn._compare import output_and_gradients, place
+from torch_pointattn._inputs import Sizes, draw_clouds
 from torch_pointattn.compat import sptr
 
 TABLES = [f"relative_pos_{kind}_table" for kind in ("query", "key", "value")]
@@ -226,3 +226,26 @@ def test_layer_attends_in_float32_under_autocast(device):
 def test_contextual_layer_needs_its_options():
     with pytest.raises(ValueError, match="needs quant_size, and rel_query"):
         sptr.VarLengthMultiheadSA(12, 2, "a", 0.5, pe_type="contextual", quant_size=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("channels", "axes"), [(16, 3), (5, 1), (300, 2)])
+def test_dot_prod_with_idx_all(channels, axes, dtype, device):
+    """The tables differ in length, and beside half types in dtype."""
+    sizes = Sizes(channels=channels, axes=axes, edges=2003, missing=True, table_rows=9)
+    q, k, row, col = Sample("edge_dot", sizes).arguments(device, dtype)
+    _, table_k, _, rel = Sample("edge_table_dot", sizes).arguments(device, dtype)
+    table_q = torch.randn(axes, 12, 3, channels, device=device, requires_grad=True)
+
+    def ours(q, k, *tables):
+        tables = (table.transpose(0, 1) for table in tables)
+        return sptr.dot_prod_with_idx_all(q, row, None, k, col, None, *tables, rel, 0)
+
+    def formula(q, k, table_q, table_k):
+        of_q = reference.edge_table_dot(q, table_q, row, rel)
+        of_k = reference.edge_table_dot(k, table_k, col, rel)
+        return of_q + of_k + reference.edge_dot(q, k, row, col)
+
+    args = q, k, table_q, table_k
+    expected = output_and_gradients(formula, place(args, device, torch.float64))
+    assert_matches(output_and_gradients(ours, args), expected, dtype)

@@ -77,7 +77,7 @@ def check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor)
 def axes_first(name: str, table: Tensor, features: Tensor) -> Tensor:
     """Turn a table of pointops2, (L, H, D, A), into one of ours."""
     check(name, table, ("L", *features.shape[1:], "A"), features)
-    return table.permute(3, 0, 1, 2).contiguous()
+    return table.permute(3, 0, 1, 2)
 
 
 def rows_of_edges(name: str, offsets: Tensor, num_edges: int, features: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Edge operators. They are the partial derivatives of two trilinear forms, and so of each other."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ _aggregate = ops.edge_aggregate.default
 _table_dot = ops.edge_table_dot.default
 _table_aggregate = ops.edge_table_aggregate.default
 _table_grad = ops._edge_table_grad.default
+# (q, k, table_q, table_k, row, col, rel, content) gives q . Tq + k . Tk, and with content + q . k.
+position_logits = ops._position_logits.default
 
 _Grads = tuple[Tensor | None, Tensor | None]
 
@@ -167,6 +170,24 @@ def _table_grad_backward(
     )
 
 
+def _position_backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> tuple[Any, ...]:
+    q, k, table_q, table_k, row, col, rel, content = args
+    grad_q, grad_table_q = _table_dot_backward(grad, needs[0::2], q, table_q, row, rel)
+    grad_k, grad_table_k = _table_dot_backward(grad, needs[1::2], k, table_k, col, rel)
+    if content:
+        pairs = zip((grad_q, grad_k), _dot_backward(grad, needs, q, k, row, col), strict=True)
+        grad_q, grad_k = (None if a is None or b is None else a + b for a, b in pairs)
+    return grad_q, grad_k, grad_table_q, grad_table_k
+
+
+def _position_jvp(tangents: Sequence[Tensor], *args: Any) -> Tensor:
+    q, k, _, _, row, col, _, content = args
+    out = bilinear_jvp(position_logits, [0, 1], [2, 3])(tangents, *args[:-1], False)
+    if content:
+        out = out + bilinear_jvp(_dot, [0], [1])(tangents, q, k, row, col)
+    return out
+
+
 def _fake_dot(x: Tensor, source: Tensor, index: Tensor, ids: Tensor) -> Tensor:
     return x.new_empty(index.shape[0], x.shape[1])
 
@@ -191,3 +212,9 @@ for _op, _fake, _backward, _features in (
 ):
     _derivatives = Derivatives(_backward, bilinear_jvp(_op, [0], [1]))
     register(_op, fake=_fake, derivatives=_derivatives, features=_features)
+register(
+    position_logits,
+    fake=lambda q, k, table_q, table_k, row, col, *_: _fake_dot(q, k, col, row),
+    derivatives=Derivatives(_position_backward, _position_jvp),
+    features=["q", "k"],
+)

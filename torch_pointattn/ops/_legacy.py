@@ -10,8 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import BadArgumentError, axes_first, call, check, rows_of_edges
-from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
+from torch_pointattn.ops._arguments import (
+    BadArgumentError,
+    axes_first,
+    call,
+    check,
+    check_shape,
+    rows_of_edges,
+)
+from torch_pointattn.ops._edge import (
+    edge_aggregate,
+    edge_dot,
+    edge_table_aggregate,
+    position_logits,
+)
 from torch_pointattn.ops._grid import grid_bias
 from torch_pointattn.ops._index_mul import index_mul
 from torch_pointattn.ops._registration import library, ops
@@ -32,6 +44,24 @@ def _composite(function: _Composite) -> _Composite:
     return function
 
 
+def weighted_values(
+    attn: Tensor,
+    v: Tensor,
+    index0: Tensor,
+    index1: Tensor,
+    num_rows: int,
+    table: Tensor | None = None,
+    rel_idx: Tensor | None = None,
+) -> Tensor:
+    """Return each query's sum of ``attn * (v[j] + T)``."""
+    names = {"weight": "attn", "row": "index0", "col": "index1"}
+    values = call(edge_aggregate, names, attn, v, index0, index1, num_rows)
+    if table is None:
+        return values
+    names = {"weight": "attn", "index": "index0", "rel": "rel_idx"}
+    return values + call(edge_table_aggregate, names, attn, table, index0, rel_idx, num_rows)
+
+
 @_composite
 def _dot_prod_with_idx_v3(
     q: Tensor,
@@ -46,11 +76,10 @@ def _dot_prod_with_idx_v3(
     check("q", q, ("N", "H", "D"), q)
     check("k", k, ("M", *q.shape[1:]), q)
     table_q, table_k = axes_first("table_q", table_q, q), axes_first("table_k", table_k, k)
-    names = {"x": "k", "table": "table_k", "index": "index_k", "rel": "rel_idx"}
-    of_keys = call(edge_table_dot, names, k, table_k, index_k, rel_idx)
+    check_shape("index_k", index_k, ("E",), q)
     row = rows_of_edges("index_q_offsets", index_q_offsets, index_k.shape[0], q)
-    names = {"x": "q", "table": "table_q", "index": "query_of_edge", "rel": "rel_idx"}
-    return of_keys + call(edge_table_dot, names, q, table_q, row, rel_idx)
+    names = {"index_q": "query_of_edge", "rel": "rel_idx"}
+    return call(position_logits, names, q, k, table_q, table_k, row, index_k, rel_idx, False)
 
 
 @_composite
@@ -67,10 +96,7 @@ def _attention_step2_with_rel_pos_value_v2(
     check("v", v, ("M", attn.shape[1], "D"), attn)
     table = axes_first("table", table, v)
     row = rows_of_edges("index0_offsets", index0_offsets, attn.shape[0], attn)
-    num_rows = index0_offsets.shape[0] - 1
-    names = {"weight": "attn", "col": "index1", "index": "index1", "rel": "rel_idx"}
-    values = call(edge_aggregate, names, attn, v, row, index1, num_rows)
-    return values + call(edge_table_aggregate, names, attn, table, row, rel_idx, num_rows)
+    return weighted_values(attn, v, row, index1, index0_offsets.shape[0] - 1, table, rel_idx)
 
 
 @_composite

@@ -16,6 +16,7 @@ _curve_windows = ops.curve_windows.default
 _stratified_graph = ops.stratified_graph.default
 _relative_bins = ops.relative_bins.default
 stratified_bins = ops._stratified_bins.default  # the rel of stratified_graph, for any edges
+bins_in_window = ops._bins_in_window.default  # sptr's; csrc/geometry/kernels.h has the formula
 
 _Origin = Tensor | Sequence[float] | float | None
 _Groups = tuple[Tensor, Tensor, Tensor]
@@ -199,10 +200,17 @@ def _fake_stratified_graph(
     return _fake_groups(xyz, xyz.shape[0] + 1, edges, 0 if step is None else 3)
 
 
-register(_voxel_windows, fake=_fake_voxel_windows)
-register(_curve_windows, fake=lambda xyz, *_: _fake_windows(xyz, 3))
-register(_stratified_graph, fake=_fake_stratified_graph)
+register(_voxel_windows, fake=_fake_voxel_windows, needs_host=True)
+register(_curve_windows, fake=lambda xyz, *_: _fake_windows(xyz, 3), needs_host=True)
+register(_stratified_graph, fake=_fake_stratified_graph, needs_host=True)
 for _op in (_relative_bins, stratified_bins):
     register(
         _op, fake=lambda xyz, ptr, index, *_: xyz.new_empty(index.shape[0], 3, dtype=torch.int32)
     )
+register(
+    bins_in_window,
+    fake=lambda xyz, order, *_: xyz.new_empty(
+        order.shape[0], 3, dtype=torch.promote_types(xyz.dtype, torch.float32)
+    ),
+    needs_host=True,
+)

@@ -22,6 +22,7 @@ def register(
     fake: Callable[..., Any],
     derivatives: Derivatives | None = None,
     features: Collection[str] = (),
+    needs_host: bool = False,
 ) -> None:
     """Register everything but the kernels.
 
@@ -30,7 +31,10 @@ def register(
         fake: gives its outputs' shapes and dtypes, without branching on a count.
         derivatives: its rules, unless its outputs are integers.
         features: the arguments that autocast casts; tables and coordinates are not among them.
+        needs_host: whether it may wait for a size, or reads a tensor on the CPU.
     """
+    if needs_host:  # Inductor then leaves it out of CUDA graphs. The stable ABI cannot set tags.
+        op._tags = [*op.tags, torch.Tag.cudagraph_unsafe]
     torch.library.register_fake(op, fake, lib=library)
     torch.library.register_vmap(op, partial(_loop_over_batch, op), lib=library)
     if derivatives is None:
@@ -67,10 +71,14 @@ def _loop_over_batch(op: OpOverload, info: Any, dims: Any, *args: Any) -> tuple[
     def select(value: Any, dim: Any, i: int) -> Any:
         if isinstance(dim, list):
             return [select(item, d, i) for item, d in zip(value, dim, strict=True)]
-        return value if dim is None else value.select(dim, i)
+        if dim is None:
+            return value
+        # An empty batch sums to zeros, on which one call shows the shapes of the outputs.
+        return value.select(dim, i) if size else value.sum(dim, dtype=value.dtype)
 
-    results = [op(*select(args, list(dims), i)) for i in range(info.batch_size)]
-    stacked = tree_map(lambda *outputs: torch.stack(outputs), *results)
+    size = info.batch_size
+    results = [op(*select(args, list(dims), i)) for i in range(max(size, 1))]
+    stacked = tree_map(lambda *outputs: torch.stack(outputs)[:size], *results)
     return stacked, tree_map(lambda _: 0, stacked)
 
 

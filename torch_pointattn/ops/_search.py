@@ -108,4 +108,4 @@ def _fake_sample(xyz: Tensor, ptr: Tensor | None = None, *_: Any) -> tuple[Tenso
 
 register(_knn, fake=_fake_knn)
 register(ball_query, fake=_fake_knn)
-register(_sample, fake=_fake_sample)
+register(_sample, fake=_fake_sample, needs_host=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_pointattn._libraries import free_host_bytes
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
 from torch_pointattn.ops._registration import ops, register
@@ -85,6 +86,16 @@ def positions_in(order: Tensor) -> Tensor:
     return window_of_points(torch.arange(order.shape[0] + 1, device=order.device), order)
 
 
+def _refuse_huge_list(pairs: int) -> None:
+    """Stock operators would be granted memory that is not there, and the process killed."""
+    size = 3 * torch.int64.itemsize * pairs
+    if size >= 1 << 28 and size > free_host_bytes():
+        raise RuntimeError(
+            f"torch_pointattn: CPU out of memory for a list of {pairs} pairs, which takes "
+            f"{size / 2**30:.2f} GiB"
+        )
+
+
 def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Join each point to the positions ``bounds[w]:bounds[w + 1]`` of its ``window`` w.
 
@@ -94,6 +105,8 @@ def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     first, last = bounds[window].long(), bounds[window + 1].long()
     ptr = ptr_from_offset((last - first).cumsum(0))
     num_edges = read_count(ptr[-1])
+    if ptr.is_cpu and not torch.compiler.is_compiling() and isinstance(num_edges, int):
+        _refuse_huge_list(num_edges)
     row = batch_from_ptr(ptr, num_edges)
     position = (first - ptr[:-1]).index_select(0, row)
     return ptr, row, position.add_(torch.arange(num_edges, device=ptr.device))

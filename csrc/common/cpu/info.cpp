@@ -1,5 +1,6 @@
 #include <exception>
 
+#include "common/memory.h"
 #include "common/runtime.h"
 
 // The name of the instruction set in use, or null if TORCH_POINTATTN_CPU names none.
@@ -10,4 +11,8 @@ extern "C" __attribute__((visibility("default"))) const char* torch_pointattn_cp
   } catch (const std::exception&) {
     return nullptr;
   }
+}
+
+extern "C" __attribute__((visibility("default"))) int64_t torch_pointattn_free_host_bytes() {
+  return pointattn::free_host_bytes();
 }

@@ -1,5 +1,4 @@
 #include <stdexcept>
-#include <string>
 
 #include "common/cuda/launch.cuh"
 
@@ -18,17 +17,6 @@ cudaStream_t current_stream(int device) {
 }
 
 }  // namespace
-
-void check_cuda(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  std::string message = std::string("torch_pointattn: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += "; reinstall with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
-  } else if (status == cudaErrorInsufficientDriver) {
-    message += "; update the driver, or reinstall with CUDA_HOME set to an older toolkit";
-  }
-  throw std::runtime_error(message);
-}
 
 Launcher::Launcher(const Tensor& tensor)
     : device_(tensor.get_device_index()), guard_(device_), stream_(current_stream(device_)) {}

@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "common/cuda/errors.h"
 #include "common/runtime.h"
 #include "common/tensor.h"
 
@@ -14,8 +15,6 @@ namespace pointattn {
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 constexpr unsigned kAllLanes = 0xffffffff;
-
-void check_cuda(cudaError_t status);
 
 // Makes a tensor's device current for its lifetime, and launches on that device's current stream.
 class Launcher {
@@ -91,13 +90,16 @@ constexpr int kLoadWidth = 16 / sizeof(T);
 template <typename T>
 constexpr int kSumWidth = 16 / sizeof(Acc<T>);
 
+// Whether each row begins where V elements can be read at once.
+template <int V, typename T>
+bool is_aligned(Rows<T> rows) {
+  return rows.stride % V == 0 && reinterpret_cast<uintptr_t>(rows.data) % (V * sizeof(T)) == 0;
+}
+
 // Calls f<V>() if rows of `size` elements can be read V at a time in all of `inputs`, else f<1>().
 template <int V, typename F, typename... T>
 void dispatch_width(F f, int64_t size, Rows<T>... inputs) {
-  const auto aligned = []<typename U>(Rows<U> rows) {
-    return rows.stride % V == 0 && reinterpret_cast<uintptr_t>(rows.data) % (V * sizeof(U)) == 0;
-  };
-  if (size % V == 0 && (aligned(inputs) && ...)) {
+  if (size % V == 0 && (is_aligned<V>(inputs) && ...)) {
     f.template operator()<V>();
   } else {
     f.template operator()<1>();

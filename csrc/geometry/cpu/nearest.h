@@ -96,8 +96,9 @@ class NearestHeap {
 
   void report(int* index, T* distance) {
     std::ranges::sort(heap_, nearer);
-    heap_.resize(k_, none_);
-    for (int64_t i = 0; i < k_; ++i) heap_[i].report(index[i], distance[i]);
+    for (int64_t i = 0; i < k_; ++i) {
+      (i < std::ssize(heap_) ? heap_[i] : none_).report(index[i], distance[i]);
+    }
     heap_.clear();
   }
 

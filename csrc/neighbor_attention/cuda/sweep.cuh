@@ -25,7 +25,7 @@ struct Problem {
   int heads, channels, axes, table_rows;
   int lanes, tiles;  // the size of a group, and how many groups would cover a head
   bool has_biases;
-  unsigned given = 0;  // a bit per table
+  unsigned given;  // a bit per table
   Acc<T> scale;
 
   explicit Problem(const Attention& x)
@@ -42,11 +42,9 @@ struct Problem {
         lanes(std::max(kMinLanes, lanes_for(channels / kSumWidth<T>))),
         tiles(static_cast<int>(ceil_div(channels, lanes * kSumWidth<T>))),
         has_biases(x.bias || x.tables[kTableBias]),
+        given(x.given_tables()),
         scale(static_cast<Acc<T>>(x.scale)) {
-    for (int t = 0; t < kTables; ++t) {
-      tables[t] = Scalars<T>(x.tables[t]);
-      given |= x.tables[t].has_value() << t;
-    }
+    for (int t = 0; t < kTables; ++t) tables[t] = Scalars<T>(x.tables[t]);
     if (x.k->size(0) == 0) k = v = q;  // Absent edges read row 0, and ignore it.
   }
 };

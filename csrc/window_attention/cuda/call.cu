@@ -1,5 +1,6 @@
 // window_attention on CUDA: checks the windows, prepares what the passes read, and runs them.
 // The kernels here have a thread for each position, or for each word that they write.
+#include "common/arena.h"
 #include "window_attention/cuda/tuned.cuh"
 
 namespace pointattn {
@@ -90,19 +91,17 @@ __global__ void prepare_products_kernel(Sweep<T> s, int channels, uint32_t* bloc
 
 // A Sweep with its memory, but without outputs.
 template <typename T>
-class Call {
+class Call : public Arena {
  public:
   const Launcher launch;
   Sweep<T> sweep = {};
 
-  explicit Call(const WindowAttention& x) : launch(*x.q), like_(*x.q) {
+  explicit Call(const WindowAttention& x) : Arena(*x.q), launch(*x.q) {
     sweep = {x.points(),       x.heads(),        x.channels(),
              x.axes,           x.rows,           static_cast<Acc<T>>(x.scale),
              rows_of<T>(*x.q), rows_of<T>(*x.k), rows_of<T>(*x.v)};
-    for (int t = 0; t < kTables; ++t) {
-      sweep.tables[t] = Scalars<T>(x.tables[t]);
-      sweep.given |= x.tables[t].has_value() << t;
-    }
+    for (int t = 0; t < kTables; ++t) sweep.tables[t] = Scalars<T>(x.tables[t]);
+    sweep.given = x.given_tables();
     if (x.coords) sweep.coords = x.coords->view;
 
     const bool suits = suits_tuned_kernels(launch, sweep);
@@ -126,12 +125,6 @@ class Call {
     }
   }
 
-  template <typename V>
-  V* allocate(int64_t size) {
-    held_.push_back(empty(like_, {size * static_cast<int64_t>(sizeof(V))}, ScalarType::Byte));
-    return output_data<V>(held_.back());
-  }
-
  private:
   void prepare_products(Site* sites, const Notes* notes) {
     const int channels = tuned_channels(sweep.channels);
@@ -143,9 +136,6 @@ class Call {
     sweep.table_blocks = reinterpret_cast<const uint4*>(blocks);
     sweep.bias_rows = bias_rows;
   }
-
-  Tensor like_;
-  std::vector<Tensor> held_;
 };
 
 }  // namespace

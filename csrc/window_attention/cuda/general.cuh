@@ -95,10 +95,13 @@ class GeneralSweep {
     return bins_ + (int64_t{which} * teams_.count() + team) * teams_.stride;
   }
 
+  // A function from a tensor's rows to this pack of them.
+  __device__ __forceinline__ auto pack_at(int point, int column) const {
+    return [=, this](Rows<T> x) { return widen(load<V>(x[point] + head_ * s_.channels + column)); };
+  }
+
   __device__ __forceinline__ Features read(int point, int column, bool is_query) const {
-    const auto of = [&](Rows<T> x) {
-      return widen(load<V>(x[point] + head_ * s_.channels + column));
-    };
+    const auto of = pack_at(point, column);
     if (!is_query) return {of(s_.k), of(s_.v)};
     return {of(s_.q) * s_.scale, pass == Pass::forward ? Vector{} : of(s_.grad)};
   }
@@ -246,9 +249,7 @@ class GeneralSweep {
     }
     A mean_grad = 0;
     for (int column = lane_ * V; column < s_.channels; column += teams_.lanes * V) {
-      const auto of = [&](Rows<T> x) {
-        return widen(load<V>(x[own_.point] + head_ * s_.channels + column));
-      };
+      const auto of = pack_at(own_.point, column);
       mean_grad =
           add_dot(mean_grad, of(s_.grad), kHasRest<T> ? of(s_.out) + of(s_.rest) : of(s_.out));
     }

@@ -151,11 +151,9 @@ struct Shape {
 
   template <typename T>
   static bool fits(const Sweep<T>& s) {
-    const auto is_aligned = [](Rows<T> x) {
-      return (reinterpret_cast<uintptr_t>(x.data) | x.stride * sizeof(T)) % sizeof(uint4) == 0;
-    };
     return s.channels == kChannels && s.axes == kAxes && s.given == fixed_tables &&
-           std::ranges::all_of(std::array{s.q, s.k, s.v, s.grad, s.out, s.rest}, is_aligned);
+           std::ranges::all_of(std::array{s.q, s.k, s.v, s.grad, s.out, s.rest},
+                               is_aligned<kLoadWidth<T>, T>);
   }
 
   template <typename T>

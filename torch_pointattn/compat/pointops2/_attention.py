@@ -2,19 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, with_apply
-from torch_pointattn.compat._edges import position_logits, weighted_values
 from torch_pointattn.ops._arguments import axes_first, check_shape, rows_of_edges
-from torch_pointattn.ops._edge import edge_dot, edge_table_dot
+from torch_pointattn.ops._edge import edge_dot, edge_table_dot, position_logits
+from torch_pointattn.ops._legacy import weighted_values
 from torch_pointattn.ops._ptr import read_count, with_row
 from torch_pointattn.ops._registration import ops
 
 
 def _num_rows(index0: Tensor) -> int:
     check_shape("index0", index0, ("E",), index0)
-    return read_count(with_row(index0, -1).max().long() + 1)
+    if torch.compiler.is_compiling() or not index0.numel():
+        return read_count(with_row(index0, -1).max().long() + 1)
+    return int(index0.max()) + 1  # The GPU idles while the host waits, so each step here counts.
 
 
 @adapter({"row": "index0", "col": "index1"})
@@ -50,7 +53,7 @@ def dot_prod_with_idx(q: Tensor, index: Tensor, table: Tensor, rel_idx: Tensor) 
     return edge_table_dot(q, axes_first("table", table, q), index, rel_idx)
 
 
-@adapter()
+@adapter({"rel": "rel_idx"})
 def dot_prod_with_idx_v2(
     q: Tensor,
     index_q: Tensor,
@@ -63,7 +66,7 @@ def dot_prod_with_idx_v2(
     """Return (E, H): ``q[index_q] . Tq + k[index_k] . Tk``."""
     check_shape("k", k, ("M", *q.shape[1:]), q)
     tables = axes_first("table_q", table_q, q), axes_first("table_k", table_k, k)
-    return position_logits(q, index_q, k, index_k, *tables, rel_idx)
+    return position_logits(q, k, *tables, index_q, index_k, rel_idx, False)
 
 
 @adapter()

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter
-from torch_pointattn.compat.sptr._layout import bins_in_window, our_table, real
+from torch_pointattn.compat.sptr._layout import on_host, our_table, real
 from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
-from torch_pointattn.ops._partition import relative_bins
+from torch_pointattn.ops._partition import bins_in_window, relative_bins
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._windows import positions_in
 
@@ -80,15 +80,17 @@ def sparse_self_attention(
         if quant_grid_length is None:
             raise BadArgumentError("quant_grid_length must be given with tables, got None")
         check_shape("xyz", xyz, (query.shape[0], 3), query)
-        xyz, middle = xyz.index_select(0, sort_idx), quant_grid_length - 1
-        bins = bins_in_window(real(xyz), window_size, shift_win, quant_size)
+        sizes = on_host("window_size", window_size), on_host("quant_size", quant_size)
+        bins = bins_in_window(real(xyz), sort_idx, *sizes, 0.5 if shift_win else 0.0)
+        middle = quant_grid_length - 1
         rows = next(iter(tables.values())).shape[1]
         if split_func is None:
             graph = relative_bins(bins, graph, rows / 2, 1.0, queries=bins + (middle - rows / 2))
         else:
             check_shape("index_0", index_0, tuple(index_1.shape), query)
             rel = call(group, {"index": "index_0"}, bins + middle, index_0) - group(bins, index_1)
-            rel = split_func(xyz, index_0.long(), index_1.long(), rel.float()).detach()
+            ordered = xyz.index_select(0, sort_idx)
+            rel = split_func(ordered, index_0.long(), index_1.long(), rel.float()).detach()
             check_shape("the result of split_func", rel, (index_1.shape[0], "A"), query)
             graph = Graph(graph.ptr, index_1, rel.clamp(0, min(2 * middle + 1, rows - 1)).int())
 

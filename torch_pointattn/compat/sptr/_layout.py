@@ -18,7 +18,7 @@ from torch_pointattn.ops._windows import list_pairs
 def our_table(name: str, table: Any, features: Tensor) -> Tensor:
     """Turn a table of sptr, (L, A, H, D), into one of ours."""
     check(name, table, ("L", "A", *features.shape[1:]), features)
-    return table.transpose(0, 1).contiguous()
+    return table.transpose(0, 1)
 
 
 def real(xyz: Tensor) -> Tensor:
@@ -76,9 +76,8 @@ def window_pairs(counts: Tensor, num_points: int) -> tuple[Tensor, Tensor, Tenso
     return offsets, key_offsets.int(), index_0, index_1
 
 
-def bins_in_window(xyz: Tensor, window_size: Any, shift_win: bool, quant_size: Any) -> Tensor:
-    """Return ``((xyz - min + shift) % window_size) // quant_size``, as floats."""
-    window, step = lengths("window_size", window_size, xyz), lengths("quant_size", quant_size, xyz)
-    inside = (xyz - corner(xyz) + (window / 2 if shift_win else 0)).fmod(window)
-    # This is how eager PyTorch floors a quotient; compiled, `//` rounds the quotient first.
-    return ((inside - inside.fmod(step)) / step).round()
+def on_host(name: str, size: Any) -> Tensor:
+    """Turn a number, or a list, array or tensor of them, into what ``bins_in_window`` takes."""
+    if size is None:
+        raise BadArgumentError(f"{name} must be given, got None")
+    return torch.as_tensor(size, dtype=torch.float64, device="cpu")

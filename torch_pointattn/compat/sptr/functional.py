@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, with_apply
-from torch_pointattn.compat._edges import position_logits, weighted_values
 from torch_pointattn.compat.sptr._layout import our_table, window_pairs
 from torch_pointattn.ops._arguments import check_shape
-from torch_pointattn.ops._edge import edge_dot
+from torch_pointattn.ops._edge import edge_dot, position_logits
+from torch_pointattn.ops._legacy import weighted_values
 
 
 @adapter()
@@ -53,7 +53,7 @@ def attention_step2(
     return weighted_values(attn, v, index0, index1, index0_offsets.numel() - 1)
 
 
-@adapter()
+@adapter({"rel": "rel_idx"})
 def dot_prod_with_idx(
     q: Tensor,
     index_q: Tensor,
@@ -67,12 +67,11 @@ def dot_prod_with_idx(
     rel_idx: Tensor,
 ) -> Tensor:
     """Return (E, H): ``q[index_q] . Tq + k[index_k] . Tk``."""
-    check_shape("k", k, ("M", *q.shape[1:]), q)
-    tables = our_table("table_q", table_q, q), our_table("table_k", table_k, k)
-    return position_logits(q, index_q, k, index_k, *tables, rel_idx)
+    tables = our_table("table_q", table_q, q), our_table("table_k", table_k, q)
+    return position_logits(q, k, *tables, index_q, index_k, rel_idx, False)
 
 
-@adapter({"row": "index_q", "col": "index_k"})
+@adapter({"rel": "rel_idx"})
 def dot_prod_with_idx_all(
     q: Tensor,
     index_q: Tensor,
@@ -86,9 +85,8 @@ def dot_prod_with_idx_all(
     n_max: Any,
 ) -> Tensor:
     """Return ``dot_prod_with_idx`` plus ``q[index_q] . k[index_k]``."""
-    content = edge_dot(q, k, index_q, index_k)
-    tables = our_table("table_q", table_q, q), our_table("table_k", table_k, k)
-    return content + position_logits(q, index_q, k, index_k, *tables, rel_idx)
+    tables = our_table("table_q", table_q, q), our_table("table_k", table_k, q)
+    return position_logits(q, k, *tables, index_q, index_k, rel_idx, True)
 
 
 @adapter()

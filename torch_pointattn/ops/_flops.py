@@ -1,0 +1,61 @@
+"""What ``FlopCounterMode`` counts: two for each multiply-add of a product over channels.
+
+As for PyTorch's own attention, the softmax and the sums of table rows count nothing, and backward
+includes finding the logits again. An edge to the key -1 counts like any other.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import register_flop_formula
+
+from torch_pointattn.ops._registration import ops
+
+_Pairs = Callable[[Tensor, Tensor], int]
+
+
+def _count(op: Any, formula: Callable[..., int]) -> None:
+    register_flop_formula(op, get_raw=True)(lambda *args, out_val=None: formula(*args))
+
+
+def _product(pairs: int, features: Tensor) -> int:
+    return 2 * pairs * features.shape[-2] * features.shape[-1]
+
+
+def _window_pairs(ptr: Tensor, order: Tensor) -> int:
+    """Without values, as while tracing, the windows are taken to be equally large."""
+    if ptr.is_meta or is_fake(ptr):
+        return order.shape[0] ** 2 // torch.sym_max(ptr.shape[0] - 1, 1)
+    return int(ptr.diff().long().square().sum())
+
+
+def _count_attention(forward: Any, backward: Any, pairs: _Pairs) -> None:
+    def products(of_logits: int, of_values: int, *args: Any) -> int:
+        """The key table adds a second product to each logit; the other tables join a sum."""
+        has_key_table = len(args) > 7 and args[7] is not None
+        return _product(pairs(*args[3:5]), args[0]) * (of_logits * (1 + has_key_table) + of_values)
+
+    _count(forward, lambda *args: products(1, 1, *args))
+    _count(backward, lambda *args: products(3, 2, *args[5:]))
+
+
+_count_attention(
+    ops.neighbor_attention, ops._neighbor_attention_backward, lambda ptr, index: index.shape[0]
+)
+_count_attention(ops.window_attention, ops._window_attention_backward, _window_pairs)
+for _op in (
+    ops.edge_dot,
+    ops.edge_aggregate,
+    ops.edge_table_dot,
+    ops.edge_table_aggregate,
+    ops._edge_table_grad,
+):
+    _count(_op, lambda first, second, index, *_: _product(index.shape[0], second))
+_count(ops._position_logits, lambda q, k, _, __, row, *___: 2 * _product(row.shape[0], q))
+_count(ops._grid_logits, lambda q, k, *_: 2 * q.numel() * k.shape[1])
+_count(ops.aggregation, lambda x, position, *_: 2 * position.numel())
+_count(ops._aggregation_spread, lambda grad, weight, *_: 2 * grad.numel() * weight.shape[1])
+_count(ops._aggregation_weight_grad, lambda grad, x, position, *_: 2 * position.numel())
