@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch>=2.10
 VENV := .venv/bin/python
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test asan memcheck racecheck initcheck bench wheel lint format clean
 
 build: .venv/installed
 	$(VENV) build_libraries.py
@@ -12,8 +12,33 @@ demo: build
 	$(VENV) -m examples.demo $(ARGS)
 
 # The workers share the cores, so an idle thread must not spin.
+PYTEST = env OMP_WAIT_POLICY=PASSIVE $(VENV) -m pytest -q --numprocesses auto --maxprocesses 8
+
 test: build
-	OMP_WAIT_POLICY=PASSIVE $(VENV) -m pytest -q --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Python is not built with the sanitizer, so its runtime is preloaded, and the C++ one for it to see
+# exceptions. Python frees little at its exit, so leaks are left to tests/test_memory.py.
+RUNTIMES = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
+
+asan: .venv/installed
+	TORCH_POINTATTN_SANITIZE=1 $(VENV) build_libraries.py
+	TORCH_POINTATTN_SANITIZE=1 LD_PRELOAD='$(RUNTIMES)' ASAN_OPTIONS=detect_leaks=0 \
+		$(PYTEST) --capture=sys tests -m 'not gpu' -k 'not (test_install or no_growth)' $(ARGS)
+
+# PyTorch's cache of memory would hide overruns and stale reads, and without it graphs cannot be
+# captured. initcheck must see PyTorch's kernels write. Sizes past 2^31 would take hours.
+memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
+memcheck racecheck: OURS = --kernel-name kns=pointattn
+LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_growth
+
+memcheck racecheck initcheck: build
+	compute-sanitizer --tool $@ $(OURS) --max-connections 100 --report-api-errors no \
+		--error-exitcode 1 $(VENV) -m pytest -q tests -m gpu -k 'not ($(LEFT_OUT))' $(ARGS)
+
+wheel: .venv/installed
+	TORCH_POINTATTN_CUDA=1 TORCH_CUDA_ARCH_LIST=all \
+		$(VENV) -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 
 bench: build .venv/peers
 	$(VENV) -m benchmarks $(ARGS)
@@ -32,7 +57,7 @@ format: .venv/linters
 	@$(CLANG_FORMAT) -i $(NATIVE)
 
 clean:
-	rm -rf .venv build dist *.egg-info torch_pointattn/lib
+	rm -rf .venv build dist *.egg-info torch_pointattn/lib torch_pointattn/lib_sanitized
 
 TORCH_PARENT = import importlib.util, os; spec = importlib.util.find_spec("torch"); \
 	print(os.path.dirname(os.path.dirname(spec.origin)) if spec else "")

@@ -5,9 +5,11 @@
 Environment:
     CXX: the C++20 compiler.
     CUDA_HOME: the toolkit, if ``nvcc`` is neither on the PATH nor under ``/usr/local/cuda``.
-    TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``.
+    TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``, or ``all``.
     TORCH_POINTATTN_CUDA: 0 leaves CUDA out, and 1 makes a missing ``nvcc`` an error.
     MAX_JOBS: how many compilers run at once.
+    TORCH_POINTATTN_SANITIZE: 1 builds the CPU library with AddressSanitizer and UBSan instead, into
+        ``torch_pointattn/lib_sanitized``.
 """
 
 import importlib.util
@@ -22,12 +24,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "csrc"
-OBJECTS = ROOT / "build" / "objects"
-LIBRARIES = ROOT / "torch_pointattn" / "lib"
+SANITIZED = "_sanitized" if os.environ.get("TORCH_POINTATTN_SANITIZE") == "1" else ""
+OBJECTS = ROOT / "build" / f"objects{SANITIZED}"
+LIBRARIES = ROOT / "torch_pointattn" / f"lib{SANITIZED}"
 
 OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
 OLDEST_GPU = 75
-DEFAULT_GPUS = (75, 80, 90, 100, 120)
+OLDEST_TOOLKIT = 12  # the first with C++20
+SANITIZER_FLAGS = [
+    *("-O1", "-g1", "-D_GLIBCXX_ASSERTIONS", "-fno-sanitize-recover=all"),
+    "-fsanitize=address,undefined,float-cast-overflow",
+]
 
 # Ascending. Where objects share an inline function the linker keeps the first copy, so this
 # order keeps wide instructions out of the code that every CPU runs.
@@ -70,7 +77,9 @@ def _find_torch() -> Path:
         raise SystemExit("torch_pointattn: PyTorch is not installed; run: pip install torch")
     folder = Path(spec.origin).parent
     if not (folder / "include/torch/csrc/stable/device.h").exists():
-        raise SystemExit("torch_pointattn: PyTorch 2.10 or later is needed; upgrade torch")
+        raise SystemExit(
+            "torch_pointattn: PyTorch 2.10 or later is needed; run: pip install -U torch"
+        )
     return folder
 
 
@@ -78,6 +87,13 @@ def _find_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise SystemExit(f"torch_pointattn: {command[0]} was not found; install g++ or set CXX")
+    probe = [*command, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
+    source = "#include <bit>\nint bits = std::bit_cast<int>(1.f);"
+    if subprocess.run(probe, input=source, capture_output=True, text=True).returncode:
+        raise SystemExit(
+            f"torch_pointattn: {command[0]} does not compile C++20; install g++ 11 or later, and "
+            "name it in CXX"
+        )
     return command
 
 
@@ -93,14 +109,43 @@ def _find_ninja() -> str:
 
 def _find_nvcc() -> str | None:
     wanted = os.environ.get("TORCH_POINTATTN_CUDA")
-    if wanted == "0":
+    if wanted == "0" or SANITIZED:
         return None
     home = os.environ.get("CUDA_HOME")
     places = ([f"{home}/bin/nvcc"] if home else []) + ["nvcc", "/usr/local/cuda/bin/nvcc"]
     nvcc = next(filter(None, map(shutil.which, places)), None)
     if nvcc is None and wanted == "1":
         raise SystemExit("torch_pointattn: nvcc was not found; put it on the PATH or set CUDA_HOME")
+    if nvcc is not None:
+        _check_toolkit(nvcc)
     return nvcc
+
+
+def _version_after(label: str, *command: str) -> tuple[int, ...] | None:
+    try:
+        match = re.search(rf"{label} (\d+)\.(\d+)", _output(*command))
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return tuple(map(int, match.groups())) if match else None
+
+
+def _check_toolkit(nvcc: str) -> None:
+    """PyTorch's own CUDA version does not matter, as we link the runtime in; the driver's does."""
+    toolkit = _version_after("release", nvcc, "--version")
+    driver = _version_after("CUDA Version:", "nvidia-smi")
+    if toolkit is None:
+        problem, wanted = "does not tell its version", "another toolkit"
+    elif toolkit[0] < OLDEST_TOOLKIT:
+        problem, wanted = f"is of CUDA {toolkit[0]}.{toolkit[1]}", f"CUDA {OLDEST_TOOLKIT} or later"
+    elif driver and driver[0] < toolkit[0] and not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        problem = f"is of CUDA {toolkit[0]}, and the driver supports {driver[0]}.{driver[1]}"
+        wanted = "an older toolkit, update the driver, name other GPUs in TORCH_CUDA_ARCH_LIST"
+    else:
+        return
+    raise SystemExit(
+        f"torch_pointattn: {nvcc} {problem}; set CUDA_HOME to {wanted}, or set "
+        "TORCH_POINTATTN_CUDA=0 to build for the CPU alone"
+    )
 
 
 def _visible_gpus() -> set[int]:
@@ -115,8 +160,13 @@ def cuda_architectures(nvcc: str) -> list[str]:
     """Return nvcc's names for the code to build: ``sm_90`` is machine code, ``compute_90`` PTX."""
     known = {int(n) for n in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
     known = {gpu for gpu in known if gpu >= OLDEST_GPU}
+    # Machine code also runs on the later GPUs of its generation, and PTX on later generations.
+    firsts = {min(other for other in known if other // 10 == gpu // 10) for gpu in known}
+    every = [f"sm_{gpu}" for gpu in sorted({*firsts, max(known)})] + [f"compute_{max(known)}"]
     names = []
     for entry in os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split():
+        if entry.lower() == "all":
+            return every
         match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
         if match is None:
             raise SystemExit(
@@ -127,12 +177,7 @@ def cuda_architectures(nvcc: str) -> list[str]:
             print(f"torch_pointattn: skipping {entry}, which is below 7.5 or unknown to this nvcc")
             continue
         names += [f"sm_{gpu}{match[3]}"] + ([f"compute_{gpu}{match[3]}"] if match[4] else [])
-    if names:
-        return names
-    if visible := sorted(_visible_gpus() & known):
-        return [f"sm_{gpu}" for gpu in visible]
-    default = [gpu for gpu in DEFAULT_GPUS if gpu in known]
-    return [f"sm_{gpu}" for gpu in default] + [f"compute_{default[-1]}"]
+    return names or [f"sm_{gpu}" for gpu in sorted(_visible_gpus() & known)] or every
 
 
 def _escape(path: Path) -> str:
@@ -196,18 +241,19 @@ def _cuda_library(nvcc: str, names: list[str]) -> _Library:
 
 def build() -> Path:
     """Bring the libraries up to date, and return their folder."""
-    torch, nvcc = _find_torch(), _find_nvcc()
+    torch, compiler, nvcc = _find_torch(), _find_compiler(), _find_nvcc()
     if nvcc is None:
         print("torch_pointattn: building for the CPU alone")
     gpus = cuda_architectures(nvcc) if nvcc else []
     libraries = [_cpu_library()] + ([_cuda_library(nvcc, gpus)] if nvcc else [])
     common = ["-std=c++20", "-O3", f"-DTORCH_TARGET_VERSION={OLDEST_TORCH}", f"-I{SOURCES}"]
+    sanitizers = SANITIZER_FLAGS if SANITIZED else []
     exports = ["-Xlinker", f"--version-script={SOURCES / 'exports.map'}"]
     lines = [
-        f"cxx = {_shell(*_find_compiler())}",
+        f"cxx = {_shell(*compiler)}",
         f"nvcc = {_shell(nvcc or 'nvcc')}",
-        f"common = {_shell(*common, '-isystem', torch / 'include')}",
-        f"link = {_shell(*exports, f'-L{torch}/lib', '-ltorch_cpu', '-ldl')}",
+        f"common = {_shell(*common, *sanitizers, '-isystem', torch / 'include')}",
+        f"link = {_shell(*exports, *sanitizers, f'-L{torch}/lib', '-ltorch_cpu', '-ldl')}",
         RULES,
         *(statement for library in libraries for statement in library.statements),
     ]

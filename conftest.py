@@ -6,11 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
+
+_SEEDED = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("quick", _SEEDED, max_examples=25)
+settings.register_profile("thorough", _SEEDED, max_examples=500)  # --hypothesis-profile thorough
+settings.load_profile("quick")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)  # The workers share the cores.
 
-_NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+_NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=_NEEDS_GPU)])
