@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+from compile_tests.test_geometry import package
 from tests.compat.calls import NAMES, arguments, each_adapter, find, results
 from tests.compat.test_sptr import layer_input, radial_split
 from torch_pointattn._compare import differentiable
@@ -72,3 +74,34 @@ def test_layer_under_autocast_with_a_cache_hit(pe_type, device):
     )
     actual, expected = ([y, *torch.autograd.grad(y.sum(), layer.v.weight)] for y in outputs)
     torch.testing.assert_close(actual, expected, atol=0.05, rtol=0.05)
+
+
+class Adapters(torch.nn.Module):
+    """Calls adapters on given tensors. Their other arguments are constants."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.usual = {name: arguments(name, grow=3) for name in names}
+
+    def inputs(self, device):
+        return {
+            name: [x.detach().to(device, copy=True) for x in args if torch.is_tensor(x)]
+            for name, args in self.usual.items()
+        }
+
+    def forward(self, inputs):
+        found = []
+        for name, usual in self.usual.items():
+            given = iter(inputs[name])
+            args = [next(given) if torch.is_tensor(x) else x for x in usual]
+            returned = find(name)(*args)
+            found += tree_leaves(inputs[name] if returned is None else returned)
+        return [x.clone() for x in found if torch.is_tensor(x)]
+
+
+@torch.no_grad()
+def test_adapters_run_from_a_package(device, tmp_path):
+    module = Adapters([name for name in NAMES if "random" not in name])
+    run = package(module, (module.inputs(device),), None, tmp_path)
+    actual, expected = (f(module.inputs(device)) for f in (run, module))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -3,17 +3,49 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
+import pytest
 import torch
 from PIL import Image
 
+import torch_pointattn as pa
+from compile_tests.test_geometry import package
 from examples.command import load_network
 from examples.scenes import generate
 from tests.process import ROOT, run_python
 from torch_pointattn._libraries import CPU_LIBRARY
 
 
-def test_learns_exports_and_runs_without_python(device, tmp_path):
+@pytest.fixture(scope="module")
+def run_package(tmp_path_factory):
+    program = tmp_path_factory.mktemp("program") / "run_package"
+    settings = f"PYTHON={sys.executable}", f"OUTPUT={program}"
+    subprocess.run(["make", "-C", ROOT / "examples", *settings], check=True)
+    assert "libpython" not in subprocess.check_output(["ldd", program], text=True)
+
+    def run(package, text):
+        command = program, package, CPU_LIBRARY.parent
+        return subprocess.run(command, input=text, capture_output=True, text=True)
+
+    return run
+
+
+class NeighborSums(torch.nn.Module):
+    def forward(self, xyz, ptr):
+        return pa.knn(xyz, 2, ptr)[0].sum(1).float()
+
+
+def test_search_runs_without_python_at_other_sizes(device, tmp_path, run_package):
+    inputs = torch.rand(8, 3, device=device), torch.tensor([0, 8], device=device)
+    package(NeighborSums(), inputs, ({0: torch.export.Dim("points")}, None), tmp_path)
+    for size in (5, 13):
+        result = run_package(tmp_path / "package.pt2", "".join(f"{x} 0 0\n" for x in range(size)))
+        assert result.returncode == 0, result.stderr
+        assert list(map(int, result.stdout.split())) == [1, *range(1, 2 * size - 1, 2)]
+
+
+def test_learns_exports_and_runs_without_python(device, tmp_path, run_package):
     options = "--device", device, "--steps", 80, "--output", tmp_path
     result = run_python("-m", "examples.demo", *options)
     assert result.returncode == 0, result.stderr
@@ -22,15 +54,7 @@ def test_learns_exports_and_runs_without_python(device, tmp_path):
     assert float(re.search(r"and eager: (.*)", result.stdout)[1]) < 1e-3
     assert len(Image.open(tmp_path / "ground.png").getcolors(1 << 16)) > 20
 
-    program = tmp_path / "run_package"
-    settings = f"PYTHON={sys.executable}", f"OUTPUT={program}"
-    subprocess.run(["make", "-C", ROOT / "examples", *settings], check=True)
-    assert "libpython" not in subprocess.check_output(["ldd", program], text=True)
-
-    def run(text):
-        command = program, tmp_path / "ground.pt2", CPU_LIBRARY.parent
-        return subprocess.run(command, input=text, capture_output=True, text=True)
-
+    run = partial(run_package, tmp_path / "ground.pt2")
     network = load_network(tmp_path / "ground.pt", device)
     for points in (1, 2, 1500):
         survey = generate(7, 40).xyz[:points].double() + torch.tensor([5e5, 5.4e6, 300])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
+from benchmarks.step import InHalves
 from compile_tests.test_geometry import package
 from tests.samples import assert_matches
 from tests.test_layers import model_inputs, small_model
@@ -65,19 +66,10 @@ def test_model(device):
     assert_one_graph(small_model(device, key_stride=8), lambda *sizes: model_inputs(device, *sizes))
 
 
-class InHalves(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, feat, xyz, ptr):
-        with torch.autocast(feat.device.type, torch.float16):
-            return self.model(feat, xyz, ptr)
-
-
 def test_model_under_autocast_trains_compiled_and_runs_from_a_package(device, tmp_path):
     sizes = dict(channels=(16, 16), depths=(1, 1), num_heads=(1, 1), drop_path=0.2)
-    model, inputs = InHalves(small_model(device, **sizes)), model_inputs(device, 90, 0, 50)
+    model = InHalves(small_model(device, **sizes), enabled=True)
+    inputs = model_inputs(device, 90, 0, 50)
     torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs).sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
@@ -86,3 +78,26 @@ def test_model_under_autocast_trains_compiled_and_runs_from_a_package(device, tm
     with torch.no_grad():
         run = package(model.eval(), inputs, sizes, tmp_path)
         torch.testing.assert_close(run(*other), model(*other), atol=0.01, rtol=0)
+
+
+class Layers(torch.nn.Module):
+    """The layers that StratifiedUNet does not hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.cubes = nn.WindowAttention(5, 1, 0.5, 0.1, shift=True, batch_origin=True)
+        self.patches = nn.SerializedAttention(5, 1, 16, enable_rpe=True)
+        self.grids = nn.WindowAttention(5, 1, (4,), shift=True)
+
+    def forward(self, feat, xyz, ptr):
+        curve = pa.curve_windows(xyz, 0.04, 16, ptr)
+        feat = self.patches(self.cubes(feat, xyz, ptr), curve.coords, curve.order, ptr)
+        return self.grids(feat[None])
+
+
+@torch.no_grad()
+def test_layers_run_from_a_package(device, tmp_path):
+    layers, points = Layers().to(device), torch.export.Dim.DYNAMIC
+    run = package(layers, model_inputs(device, 90, 0, 50), [{0: points}] * 3, tmp_path)
+    other = model_inputs(device, 300, 2)
+    assert_matches([run(*other)], [layers(*other)], torch.float32)

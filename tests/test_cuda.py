@@ -4,43 +4,71 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.samples import FLOATING, assert_matches, samples
+from tests.compat import calls
+from tests.samples import samples
+from tests.subjects import ADAPTERS, LAYERS, WAITING, each_subject, of_floats, subject
 from torch_pointattn._compare import differentiable
 
 
-def forward_and_backward(sample, args):
-    output, leaves = sample.function(*args), differentiable(args)
-    grads = torch.autograd.grad(output, leaves, output.detach().cos()) if leaves else ()
-    return [output.detach(), *grads]
+def forward_and_backward(function, inputs):
+    output = function(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, output.detach().cos())]
 
 
-@samples("typical", operators=FLOATING)
-def test_inputs_written_on_a_side_stream(sample, cuda):
-    expected = forward_and_backward(sample, sample.arguments(cuda, torch.float64))
+@each_subject
+def test_inputs_written_on_a_side_stream(name, cuda):
+    expected = forward_and_backward(*subject(name, cuda, grow=3))
     with torch.cuda.stream(torch.cuda.Stream()):
-        args = sample.arguments(cuda, torch.float64)
-        leaves = [leaf.detach().neg_() for leaf in differentiable(args)]
+        function, inputs = subject(name, cuda, grow=3)
+        leaves = [leaf.detach().neg_() for leaf in inputs]
         torch.cuda._sleep(20_000_000)
         for leaf in leaves:
             leaf.neg_()
-        actual = forward_and_backward(sample, args)
+        actual = forward_and_backward(function, inputs)
     torch.cuda.synchronize()
-    assert_matches(actual, expected, torch.float64)
+    torch.testing.assert_close(actual, expected, atol=1e-10, rtol=1e-10)
+
+
+def assert_replays(function, inputs):
+    """The current stream must be the one on which the inputs were made."""
+
+    def call():
+        return forward_and_backward(function, inputs) if inputs else function()
+
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        actual = call()
+    for leaf in inputs:
+        leaf.detach().sin_()
+    graph.replay()
+    graph.replay()
+    torch.testing.assert_close(actual, call(), atol=1e-10, rtol=1e-10)
 
 
 @samples("typical", "max_typical")
 def test_graph_capture(sample, cuda, either_mode):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
         args = sample.arguments(cuda, torch.float64)
-        forward_and_backward(sample, args)
-        with torch.cuda.graph(graph, stream=stream):
-            actual = forward_and_backward(sample, args)
-        for leaf in differentiable(args):
-            leaf.detach().sin_()
-        graph.replay()
-        graph.replay()
-        assert_matches(actual, forward_and_backward(sample, args), torch.float64)
+        function, inputs = of_floats(sample.function, args), differentiable(args)
+        assert_replays(function, inputs)
+
+
+@pytest.mark.parametrize("name", [x for x in (*ADAPTERS, *LAYERS) if x not in WAITING])
+def test_graph_capture_of_adapters_and_layers(name, cuda):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_replays(*subject(name, cuda))
+
+
+@pytest.mark.parametrize("name", [name for name in calls.NAMES if name not in WAITING])
+def test_adapter_does_not_wait(name, cuda):
+    args = calls.arguments(name, cuda)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = calls.results(name, args)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert any(isinstance(result, torch.Tensor) and result.is_cuda for result in found)
 
 
 @pytest.fixture

@@ -1,0 +1,126 @@
+"""A machine that cannot build or run the library is told what to do."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import build_libraries
+from tests.process import ROOT, run_python
+from torch_pointattn import _libraries
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Puts a shell script of a given name first on the PATH."""
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    for name in ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "TORCH_POINTATTN_CUDA"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(build_libraries, "OBJECTS", tmp_path / "objects")
+    monkeypatch.setattr(build_libraries, "LIBRARIES", tmp_path / "lib")
+    monkeypatch.setattr(build_libraries, "SANITIZED", "")
+
+    def write(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    write("nvidia-smi", "exit 1")
+    return write
+
+
+@pytest.fixture
+def headers(tmp_path, monkeypatch):
+    """The build does not import PyTorch, so a folder stands in for it."""
+    monkeypatch.setattr(build_libraries, "_find_torch", lambda: tmp_path)
+
+
+def test_missing_compiler(program, headers, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(SystemExit, match=r"no-such-compiler was not found; install g\+\+ or set"):
+        build_libraries.build()
+
+
+@pytest.mark.parametrize(
+    ("scripts", "message"),
+    [
+        ({"c++": "exit 1"}, r"does not compile C\+\+20; install g\+\+ 11 or later"),
+        ({"nvcc": "echo release 11.8,"}, "is of CUDA 11.8; set CUDA_HOME to CUDA 12 or later"),
+        ({"nvcc": "exit 1"}, "does not tell its version; set CUDA_HOME"),
+        (
+            {"nvcc": "echo release 13.0,", "nvidia-smi": "echo CUDA Version: 12.4"},
+            "CUDA 13, and the driver supports 12.4; set CUDA_HOME to an older toolkit",
+        ),
+    ],
+    ids=["old_compiler", "old_toolkit", "broken_toolkit", "old_driver"],
+)
+def test_unsuitable_tool(scripts, message, program, headers):
+    for name, script in scripts.items():
+        program(name, script)
+    with pytest.raises(SystemExit, match=message):
+        build_libraries.build()
+
+
+def test_old_pytorch_at_build_time(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").touch()
+    result = run_python("build_libraries.py", PYTHONPATH=str(tmp_path))
+    assert "PyTorch 2.10 or later is needed; run: pip install -U torch" in result.stderr
+
+
+def test_old_pytorch_at_run_time():
+    old = "torch.__version__ = type(torch.__version__)('2.9.1+cu128')"
+    result = run_python("-c", f"import torch; {old}; import torch_pointattn")
+    assert "2.10 or later, got 2.9.1+cu128; run: pip install -U torch" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("wanted", "visible", "built"),
+    [
+        ("", "", "sm_75 sm_80 sm_90 sm_100 sm_120 sm_121 compute_121"),
+        ("", "8.6", "sm_86"),
+        ("all", "8.6", "sm_75 sm_80 sm_90 sm_100 sm_120 sm_121 compute_121"),
+        ("7.0;8.0 9.0+PTX", "8.6", "sm_80 sm_90 compute_90"),
+    ],
+)
+def test_choice_of_gpus(wanted, visible, built, program, monkeypatch):
+    program("nvcc", "printf 'compute_%s\n' 70 75 80 86 90 100 103 120 121")
+    program("nvidia-smi", f"echo {visible}")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted)
+    assert " ".join(build_libraries.cuda_architectures("nvcc")) == built
+
+
+# It answers for the driver and the GPU, as a machine with CUDA 12.2 and sm_61 would.
+OLD_MACHINE = """
+#include <cuda_runtime.h>
+#include <cstdio>
+#define cudaDriverGetVersion(version) (*version = 12020)
+#define cudaDeviceGetAttribute(value, name, device) \\
+  (*value = name == cudaDevAttrComputeCapabilityMajor ? 6 : 1)
+#include "common/cuda/errors.cu"
+int main() {
+  for (const auto status : {cudaErrorInsufficientDriver, cudaErrorNoKernelImageForDevice}) {
+    try { pointattn::check_cuda(status); } catch (const std::exception& e) { puts(e.what()); }
+  }
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_old_driver_and_old_gpu(tmp_path):
+    (tmp_path / "old.cu").write_text(OLD_MACHINE)
+    subprocess.run(["nvcc", f"-I{ROOT}/csrc", "old.cu", "-o", "old"], cwd=tmp_path, check=True)
+    driver, gpu = subprocess.check_output(tmp_path / "old", text=True).splitlines()
+    assert "the driver supports 12.2; update the driver, or reinstall with CUDA_HOME" in driver
+    assert gpu.endswith("6.1 and the kernels need 7.5 or later; use a newer GPU, or CPU tensors")
+
+
+def test_gpu_without_code_in_the_build(cuda):
+    """Told to use PTX alone, the driver finds nothing to run."""
+    major, minor = torch.cuda.get_device_capability()
+    names = (name.partition("_") for name in _libraries.built_gpus().split())
+    if any(kind == "compute" and int(n.rstrip("af")) <= 10 * major + minor for kind, _, n in names):
+        pytest.skip("the build has PTX for this GPU")
+    code = "import torch, torch_pointattn as pa; pa.ptr_from_offset(torch.tensor([1]).cuda())"
+    result = run_python("-c", code, CUDA_FORCE_PTX_JIT="1")
+    assert f"reinstall with TORCH_CUDA_ARCH_LIST={major}.{minor}" in result.stderr
