@@ -12,9 +12,29 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
-from torch_pointattn._compare import TOLERANCE, output_and_gradients, place, relative_error
+from torch_pointattn._compare import (
+    TOLERANCE,
+    differentiable,
+    output_and_gradients,
+    place,
+    relative_error,
+)
 
 Call = Callable[[], object]
+
+
+def passes(function: Callable[..., Tensor], args: Sequence[Any], spread: float = 0) -> list[Call]:
+    """Return forward, and forward + backward if there is one.
+
+    Each row of the incoming gradient gets a factor, whose logarithm has the deviation ``spread``.
+    """
+    leaves = differentiable(args)
+    if not leaves:
+        return [lambda: function(*args)]
+    grad = torch.randn_like(function(*args)).contiguous()
+    if spread:
+        grad *= (spread * torch.randn_like(grad[:, :1, :1])).exp()
+    return [lambda: function(*args), lambda: torch.autograd.grad(function(*args), leaves, grad)]
 
 
 def _median(sample: Callable[[], float], seconds: float) -> float:

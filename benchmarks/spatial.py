@@ -55,7 +55,8 @@ def _peers(xyz: Tensor, ptr: Tensor) -> dict[str, list[Call]]:
     return dict(zip(OPERATIONS, settings, strict=False))
 
 
-def _scan_calls(xyz: Tensor, ptr: Tensor) -> dict[str, Call]:
+def scan_calls(xyz: Tensor, ptr: Tensor) -> dict[str, Call]:
+    """Return a call of each operation on these clouds."""
     samples, _ = one_in(8, xyz, ptr)
     return {name: partial(call, xyz, ptr) for name, call in OPERATIONS.items()} | {
         "`curve_windows`, 0.04": partial(pa.curve_windows, xyz, 0.04, 128, ptr),
@@ -72,7 +73,7 @@ def report_scans(data: Path, device: str, with_peer: bool, profile: bool) -> Non
     for scan in SCANS:
         xyz, ptr = load_scan(data, scan, device)
         peers = _peers(xyz, ptr) if with_peer and device == "cpu" and not profile else {}
-        for name, call in _scan_calls(xyz, ptr).items():
+        for name, call in scan_calls(xyz, ptr).items():
             if profile:
                 measure.print_kernels(f"{name}, {scan}", call, device)
                 continue

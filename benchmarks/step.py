@@ -17,15 +17,15 @@ from benchmarks.scans import load_scan
 CLASSES = 13
 
 
-class _Autocast(torch.nn.Module):
+class InHalves(torch.nn.Module):
     """An exported program holds only the autocast that is inside it."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, enabled: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.enabled = model, enabled
 
     def forward(self, feat: Tensor, xyz: Tensor, ptr: Tensor) -> Tensor:
-        with torch.autocast(feat.device.type, torch.float16, enabled=feat.is_cuda):
+        with torch.autocast(feat.device.type, torch.float16, enabled=self.enabled):
             return self.model(feat, xyz, ptr).float()
 
 
@@ -58,7 +58,7 @@ def report_step(data: Path, device: str, profile: bool) -> None:
     xyz, ptr = load_scan(data, "rooms", device)
     inputs = torch.cat([xyz, torch.rand_like(xyz)], 1), xyz, ptr
     labels = torch.randint(CLASSES, (len(xyz),), device=device)
-    model = _Autocast(pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2)).to(device)
+    model = InHalves(pa.nn.StratifiedUNet(6, CLASSES, drop_path=0.2), on_gpu).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler(device, enabled=on_gpu)
 

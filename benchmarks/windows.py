@@ -14,9 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import torch_pointattn as pa
 from benchmarks import measure
-from benchmarks.measure import Call
+from benchmarks.measure import passes
 from benchmarks.scans import load_scan
-from torch_pointattn._compare import differentiable, find_operator, find_reference
+from torch_pointattn._compare import find_operator, find_reference
 from torch_pointattn._inputs import TERMS
 from torch_pointattn.reference._attention import window_pairs
 
@@ -58,16 +58,16 @@ def _street(data: Path, device: str, size: float) -> pa.Windows:
     return pa.voxel_windows(xyz, size, ptr, bins=24)
 
 
-def _patches(data: Path, device: str, size: int) -> pa.Windows:
+def _patches(data: Path, device: str, size: int, points: int) -> pa.Windows:
     xyz, ptr = load_scan(data, "rooms", device)
     curve = pa.curve_windows(xyz, 0.04, size, ptr)
     assert curve.coords is not None
-    order = torch.arange(PATCH_POINTS + 1, device=device)
-    return pa.Windows(order[::size].clone(), order[:-1], curve.coords[curve.order[:PATCH_POINTS]])
+    order = torch.arange(points + 1, device=device)
+    return pa.Windows(order[::size].clone(), order[:-1], curve.coords[curve.order[:points]])
 
 
-def workloads(data: Path, device: str) -> Iterator[Workload]:
-    """Yield every workload; the scans are read from the folder ``data``."""
+def workloads(data: Path, device: str, grow: int = 1) -> Iterator[Workload]:
+    """Yield every workload. The street is read from ``data``, and ``grow`` scales the others."""
     for name, size, heads, peers in (("small", 0.3, 2, ["compiled"]), ("large", 1.2, 4, [])):
         street = partial(
             Workload, windows=partial(_street, data, device, size), heads=heads, rows=47
@@ -76,9 +76,9 @@ def workloads(data: Path, device: str) -> Iterator[Workload]:
         yield street(f"street-{name}, float32", terms=TERMS[:3], peers=peers, dtype=torch.float32)
         yield street(f"street-{name}, no tables", terms=(), peers=["FlashAttention"])
     for size, rows, peers in ((128, 33, ["compiled dense"]), (1024, 65, [])):
-        windows = partial(_patches, data, device, size)
+        windows = partial(_patches, data, device, size, PATCH_POINTS * grow)
         yield Workload(f"patch-{size}", windows, 4, ["table_bias"], rows, [*peers, "SDPA", "Flex"])
-    grid = partial(pa.Windows.grid, 16, (32, 32), device=device)
+    grid = partial(pa.Windows.grid, 16 * grow, (32, 32), device=device)
     yield Workload("image", grid, 8, ["table_q"], 63, ["SDPA"], channels=32)
 
 
@@ -141,11 +141,6 @@ PEERS: dict[str, tuple[Callable[[Sequence[Any]], _Peer], Sequence[str]]] = {
 }
 
 
-def _passes(function: Callable[..., Tensor], args: Sequence[Any]) -> list[Call]:
-    leaves, grad = differentiable(args), torch.randn_like(function(*args)).contiguous()
-    return [lambda: function(*args), lambda: torch.autograd.grad(function(*args), leaves, grad)]
-
-
 def _some_windows(args: Sequence[Any]) -> tuple[Any, ...]:
     """Keep every n-th window, so that the formula's list of pairs fits in memory."""
     ptr, order, coords = args[3:6]
@@ -157,17 +152,19 @@ def _some_windows(args: Sequence[Any]) -> tuple[Any, ...]:
     return *features, *windows, coords[points], *args[6:]
 
 
-def _columns(workload: Workload, device: str, peers: Sequence[str]) -> dict[str, str]:
+def workload_columns(workload: Workload, device: str, peers: Sequence[str]) -> dict[str, str]:
+    """Return the workload's row of the table, with those of ``peers`` that suit the device."""
+    peers = [name for name in peers if device in PEERS[name][1]]
     args = workload.arguments()
     error = measure.checked_error(OURS, find_reference("window_attention"), _some_windows(args))
-    calls = _passes(OURS, args)
+    calls = passes(OURS, args)
     timer = measure.replay_time if device == "cuda" else measure.wall_time
     columns = {"Workload": workload.name, "Ours": measure.times(timer, calls)}
     if device == "cuda":
         columns["Ours, eager"] = measure.times(measure.eager_time, calls)
     columns["Peak MB"] = f"{measure.peak_megabytes(calls[1], device):.0f}"
     torch.compiler.reset()
-    theirs = (f"{name} {measure.times(timer, _passes(*PEERS[name][0](args)))}" for name in peers)
+    theirs = (f"{name} {measure.times(timer, passes(*PEERS[name][0](args)))}" for name in peers)
     return columns | {"Error": f"{error:.0e}", "Peers": "; ".join(theirs)}
 
 
@@ -178,7 +175,7 @@ def report_windows(
     chosen = [w for w in workloads(data, device) if any(name in w.name for name in names)]
     for workload in chosen:
         if profile:
-            measure.print_kernels(workload.name, _passes(OURS, workload.arguments())[1], device)
+            measure.print_kernels(workload.name, passes(OURS, workload.arguments())[1], device)
             continue
-        peers = [name for name in workload.peers if with_peers and device in PEERS[name][1]]
-        measure.print_row(_columns(workload, device, peers), with_header=workload is chosen[0])
+        columns = workload_columns(workload, device, workload.peers if with_peers else [])
+        measure.print_row(columns, with_header=workload is chosen[0])

@@ -82,9 +82,9 @@ def _dense_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, index: Tensor, 
     return (weight[..., None] * v[index]).sum(1)
 
 
-def _uneven_arguments(kind: str, with_tables: bool, device: str) -> tuple[Any, ...]:
+def _uneven_arguments(kind: str, with_tables: bool, device: str, grow: int) -> tuple[Any, ...]:
     """100,000 rows and 2.1 million random keys."""
-    rows = 100_000
+    rows = 100_000 * grow
     degrees = torch.full((rows,), 21, device=device)
     if kind == "hub row":
         degrees -= 1
@@ -97,7 +97,7 @@ def _uneven_arguments(kind: str, with_tables: bool, device: str) -> tuple[Any, .
     return _attention_arguments(pa.Graph(ptr, index, rel if with_tables else None), HEADS)
 
 
-def _attention_cases(data: Path, device: str) -> Iterator[Case]:
+def _attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
     bind, case = functools.partial, functools.partial(Case, "neighbor_attention")
     for workload, stage, dtype in (
         ("room-1", 1, torch.float32),
@@ -115,11 +115,11 @@ def _attention_cases(data: Path, device: str) -> Iterator[Case]:
     for with_tables in (True, False):
         for kind in ("even", "hub row", "hub key"):
             workload = f"random, {kind}" + ("" if with_tables else ", no tables")
-            yield case(workload, bind(_uneven_arguments, kind, with_tables, device))
+            yield case(workload, bind(_uneven_arguments, kind, with_tables, device, grow))
 
 
-def _index_mul_arguments(dtype: torch.dtype, device: str) -> tuple[Any, ...]:
-    points, edges = 100_000, 2_000_000
+def _index_mul_arguments(dtype: torch.dtype, device: str, grow: int) -> tuple[Any, ...]:
+    points, edges = 100_000 * grow, 2_000_000 * grow
     x, y = (draw_floats(device, rows, 64, dtype=dtype) for rows in (points, edges))
     return x, y, torch.randint(points, (edges,), device=device)
 
@@ -128,8 +128,8 @@ def _shared_mask(cells: int, device: str) -> Tensor:
     return torch.rand(cells, cells, device=device) < 0.25
 
 
-def _grid_arguments(shape: tuple[int, ...], device: str) -> tuple[Any, ...]:
-    batch, cells = 128, math.prod(shape)
+def _grid_arguments(shape: tuple[int, ...], device: str, grow: int) -> tuple[Any, ...]:
+    batch, cells = 128 * grow, math.prod(shape)
     rel = [draw_floats(device, batch, cells, 2 * extent - 1) for extent in shape]
     return (
         draw_floats(device, batch, cells, cells),
@@ -140,8 +140,8 @@ def _grid_arguments(shape: tuple[int, ...], device: str) -> tuple[Any, ...]:
     )
 
 
-def _fuse_all_arguments(device: str) -> tuple[Any, ...]:
-    batch, side, heads, channels = 128, 32, 8, 32
+def _fuse_all_arguments(device: str, grow: int) -> tuple[Any, ...]:
+    batch, side, heads, channels = 128 * grow, 32, 8, 32
     q, k = (draw_floats(device, batch, side**2, channels) for _ in range(2))
     tables = [draw_floats(device, heads, 2 * side - 1, channels) for _ in range(2)]
     vectors = [draw_floats(device, heads, channels) for _ in range(3)]
@@ -149,9 +149,9 @@ def _fuse_all_arguments(device: str) -> tuple[Any, ...]:
     return q, k, *tables, *vectors, mask, side, side, side, side, heads
 
 
-def cases(data: Path, device: str) -> Iterator[Case]:
-    """Yield every case; those on the rooms read ``rooms.npz`` from the folder ``data``."""
-    yield from _attention_cases(data, device)
+def cases(data: Path, device: str, grow: int = 1) -> Iterator[Case]:
+    """Yield every case. The rooms are read from the folder ``data``; ``grow`` scales the others."""
+    yield from _attention_cases(data, device, grow)
     bind = functools.partial
     for operator in (
         "dot_prod_with_idx_v3",
@@ -162,7 +162,9 @@ def cases(data: Path, device: str) -> Iterator[Case]:
     ):
         yield Case(operator, "room-1", bind(_room_arguments, operator, data, device))
     for workload, dtype in (("float32", torch.float32), ("float16", torch.float16)):
-        yield Case("index_mul_2d", workload, bind(_index_mul_arguments, dtype, device), True)
-    yield Case("relative_positioning_2d", "grid-2d", bind(_grid_arguments, (32, 32), device))
-    yield Case("relative_positioning_3d", "grid-3d", bind(_grid_arguments, (4, 16, 16), device))
-    yield Case("fuse_all_2d", "grid-2d", bind(_fuse_all_arguments, device))
+        yield Case("index_mul_2d", workload, bind(_index_mul_arguments, dtype, device, grow), True)
+    yield Case("relative_positioning_2d", "grid-2d", bind(_grid_arguments, (32, 32), device, grow))
+    yield Case(
+        "relative_positioning_3d", "grid-3d", bind(_grid_arguments, (4, 16, 16), device, grow)
+    )
+    yield Case("fuse_all_2d", "grid-2d", bind(_fuse_all_arguments, device, grow))
