@@ -1,12 +1,17 @@
 """Every operator and layer at once, under the compiler's other modes."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch import _inductor as inductor
 from torch._dynamo.utils import counters
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
 from torch.utils.checkpoint import checkpoint
 
+import torch_pointattn as pa
 from compile_tests.test_geometry import Chain, chain_inputs
 from tests.samples import FLOATING, assert_matches
 from tests.subjects import LAYERS, WAITING, subject
@@ -50,9 +55,27 @@ def test_reduce_overhead_captures_the_operators(device):
 @pytest.mark.parametrize("waits", [False, True], ids=["fixed_sizes", "sizes_from_data"])
 def test_reduce_overhead_with_geometry(waits, cuda):
     names = [name for name in LAYERS if (name in WAITING) == waits and "Var" not in name]
-    eager, inputs = joined([*names, "sptr.sparse_self_attention"], cuda)
+    eager, inputs = joined([*names, "sptr.sparse_self_attention"] if waits else names, cuda)
+    counters.clear()
     function = torch.compile(eager, fullgraph=True, mode="reduce-overhead")
     assert_steps_as_eager(function, eager, inputs, steps=4)
+    assert bool(counters["inductor"]["cudagraph_skips"]) == waits
+
+
+def test_inductor_is_told_of_a_wait():
+    """The notice goes through private names of Inductor, which this checks without a GPU too."""
+    graphs = []
+
+    def codegen(scheduler):
+        graphs.append((V.graph.disable_cudagraphs_reason, inductor.config.triton.cudagraphs))
+        return original(scheduler)
+
+    original = Scheduler.codegen
+    with patch.object(Scheduler, "codegen", codegen), inductor.config.patch(fx_graph_cache=False):
+        for function in (lambda xyz: pa.voxel_windows(xyz, 0.5).ptr, lambda xyz: pa.knn(xyz, 2)):
+            torch.compile(function, fullgraph=True, mode="reduce-overhead")(torch.rand(9, 3))
+    reason = "torch_pointattn.voxel_windows.default, which needs the host"
+    assert graphs == [(reason, False), (None, True)]
 
 
 def test_reduce_overhead_as_sizes_change_with_the_data(cuda):

@@ -1,5 +1,6 @@
 """Complete an operator whose schema and kernels come from C++: fake, autograd, autocast, vmap."""
 
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NoReturn
@@ -33,8 +34,8 @@ def register(
         features: the arguments that autocast casts; tables and coordinates are not among them.
         needs_host: whether it may wait for a size, or reads a tensor on the CPU.
     """
-    if needs_host:  # Inductor then leaves it out of CUDA graphs. The stable ABI cannot set tags.
-        op._tags = [*op.tags, torch.Tag.cudagraph_unsafe]
+    if needs_host:
+        fake = partial(_fake_without_cuda_graphs, op, fake)
     torch.library.register_fake(op, fake, lib=library)
     torch.library.register_vmap(op, partial(_loop_over_batch, op), lib=library)
     if derivatives is None:
@@ -46,6 +47,20 @@ def register(
             _register_autocast(op, features, device)
     if not HAS_CUDA:
         library.impl(op, partial(_refuse_cuda, op), "CUDA")
+
+
+def _fake_without_cuda_graphs(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:
+    """Tell Inductor, which runs a fake as it lowers, neither to capture that graph nor to cut it.
+
+    It would record the parts between the waits again for every size, and PyTorch 2.11 gives wrong
+    results for a ``cat`` whose inputs lie in several parts.
+    """
+    state = sys.modules.get("torch._inductor.virtualized")
+    graph: Any = state and state.V.graph
+    if getattr(graph, "disable_cudagraphs_reason", True) is None:
+        graph.disable_cudagraphs_reason = f"{op}, which needs the host"
+        graph.codegen = torch._inductor.config.patch("triton.cudagraphs", False)(graph.codegen)
+    return fake(*args)
 
 
 def _register_autocast(op: OpOverload, features: Collection[str], device: str) -> None:
