@@ -30,7 +30,7 @@ struct Grid {
 
   POINTATTN_HOST_DEVICE SortKey<T> cell_of(const Point<T>& point, int cloud) const {
     const auto along = [&](int axis) { return std::floor(position(point, cloud, axis)); };
-    return {cloud, {along(0), along(1), along(2)}, point.index};
+    return {{along(0), along(1), along(2)}, cloud, point.index};
   }
 };
 

@@ -42,9 +42,8 @@ void for_each_member(Device<target>& device, IndexView ptr, int64_t size, F f) {
 // floating, so a grid has no limit on its extent.
 template <typename T>
 struct SortKey {
-  int cloud;
-  T values[3];
-  int index;
+  T values[3];  // first, so that there is no padding
+  int cloud, index;
 
   POINTATTN_HOST_DEVICE bool same_cell(const SortKey& other) const {
     return (cloud == other.cloud) & (values[2] == other.values[2]) &

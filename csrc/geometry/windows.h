@@ -84,7 +84,7 @@ POINTATTN_HOST_DEVICE SortKey<T> key_of_code(int cloud, uint64_t code, int index
   const auto part = [&](int i) {
     return static_cast<T>((code >> i * kMaxDepth) % (1 << kMaxDepth));
   };
-  return {cloud, {part(0), part(1), part(2)}, index};
+  return {{part(0), part(1), part(2)}, cloud, index};
 }
 
 template <typename T, Target target>

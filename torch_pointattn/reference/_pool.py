@@ -49,7 +49,7 @@ def unpool(x: Tensor, groups: Graph | Windows, num_points: int | None = None) ->
     """(groups, ...) -> (num_points, ...)."""
     row, col = _members(groups)
     if isinstance(groups, Windows):
-        return x[torch.empty_like(row).scatter(0, col, row)]
+        return x[torch.zeros_like(row).scatter(0, col, row)]
     assert num_points is not None
     spare = x.new_zeros(num_points + 1, *x.shape[1:])
     return spare.index_add(0, torch.where(col < 0, num_points, col), x[row])[:-1]

@@ -68,7 +68,7 @@ std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quot
   const int64_t size = clouds.num_points;
   SortKey<T>* const keys = device.allocate<SortKey<T>>(size);
   device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
-    keys[i] = {clouds.cloud_of(i), {0, 0, -state.picked_at[i]}, state.forest.points[i].index};
+    keys[i] = {{0, 0, -state.picked_at[i]}, clouds.cloud_of(i), state.forest.points[i].index};
   });
   device.sort(keys, size);
   device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {

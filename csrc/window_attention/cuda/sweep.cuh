@@ -22,6 +22,7 @@ inline int tuned_channels(int channels) {
 struct alignas(16) Member {
   int point;
   int begin, end;  // the positions of its window
+  int filler = 0;  // A wide load reads this too.
 };
 
 // What the tuned kernels need of an other.
@@ -36,6 +37,7 @@ template <typename A>
 struct alignas(16) Summary {
   A highest, normaliser;
   A mean_grad;  // grad . out
+  A filler = 0;
 
   __device__ __forceinline__ A weight(A logit) const {
     return exp_nonpositive(logit - highest) * normaliser;
