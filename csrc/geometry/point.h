@@ -15,23 +15,19 @@ constexpr T kInfinity = std::numeric_limits<T>::infinity();
 // Above the index of every point.
 constexpr int kNobody = INT32_MAX;
 
-// Fills a struct up to its alignment. A wide load would else read bytes that were never written.
-template <int kWords>
-struct Filler {
-  int words[kWords] = {};
-};
-
-template <>
-struct Filler<0> {};
-
 template <typename T>
 struct alignas(16) Point {
   T xyz[3];
   int index;
-  [[no_unique_address]] Filler<sizeof(T) / 4 - 1> filler = {};
 };
 
-static_assert(sizeof(Point<float>) == 16 && sizeof(Point<double>) == 32);
+// Padding is spelled out, here and in Box, or wide loads would read bytes that were never written.
+template <>
+struct alignas(16) Point<double> {
+  double xyz[3];
+  int index;
+  int filler = 0;
+};
 
 template <typename V>
 POINTATTN_HOST_DEVICE V squared_norm(V x, V y, V z) {
@@ -66,7 +62,7 @@ struct alignas(16) Box {
   T low[3] = {kInfinity<T>, kInfinity<T>, kInfinity<T>};
   T high[3] = {-kInfinity<T>, -kInfinity<T>, -kInfinity<T>};
   int lowest = kNobody;  // of the indices inside, which settles ties without opening the box
-  Filler<sizeof(T) / 2 - 1> filler = {};
+  int filler[sizeof(T) / 2 - 1] = {};
 
   POINTATTN_HOST_DEVICE static Box of(const Point<T>& p) {
     return {{p.xyz[0], p.xyz[1], p.xyz[2]}, {p.xyz[0], p.xyz[1], p.xyz[2]}, p.index};
