@@ -61,15 +61,21 @@ class KeyLists {
   __device__ __forceinline__ void add(int key, A weight, A logit_grad) {
     const unsigned present = __ballot_sync(kAllLanes, key >= 0), below = (1u << lane()) - 1;
     if (nodes_ + __popc(present) > kNodes) flush();
-    const unsigned peers = __match_any_sync(kAllLanes, key);
+    // Of the keys that meet in a slot only the first may use it, so that it has one writer.
+    const unsigned slot = static_cast<uint32_t>(key) * 0x9e3779b1u >> (32 - kSlotBits);
+    const unsigned rivals = __match_any_sync(kAllLanes, key < 0 ? ~0u : slot);
+    const bool has_slot = key == __shfl_sync(kAllLanes, key, __ffs(rivals) - 1);
+    const unsigned winners = __ballot_sync(kAllLanes, has_slot);
+    const unsigned peers = has_slot ? rivals & winners : 0;
     const unsigned later = peers & ~below << 1;
     const int node = nodes_ + __popc(present & below);
     const int next = later ? nodes_ + __popc(present & ((later & -later) - 1)) : -1;
-    uint8_t& last = shared_.last[static_cast<uint32_t>(key) * 0x9e3779b1u >> (32 - kSlotBits)];
+    uint8_t& last = shared_.last[slot];
 
     // A slot may be stale. But if it names a recent node with this key, that key wrote it last.
     bool starts = key >= 0 && !(peers & below);
-    if (const int before = last; starts && before < nodes_ && shared_.nodes[before].key == key) {
+    const int before = last;
+    if (starts && has_slot && before < nodes_ && shared_.nodes[before].key == key) {
       shared_.nodes[before].next = node;
       starts = false;
     }
@@ -78,7 +84,7 @@ class KeyLists {
     __syncwarp();
     if (key >= 0) {
       shared_.nodes[node] = {weight, logit_grad, key, int16_t(own_row_), int16_t(next)};
-      if (!later) last = node;
+      if (has_slot && !later) last = node;
     }
     __syncwarp();
     nodes_ += __popc(present);
