@@ -216,8 +216,8 @@ class Window {
   POINTATTN_INLINE void multiply(const A* x, const Gathered& y, A* out) const {
     const auto take = [&]<int kCount>(int64_t j) POINTATTN_INLINE_LAMBDA {
       Vector<A, N> sums[kCount] = {};
-      const A* column = &y.columns[j];
-      for (int64_t d = 0; d < channels; ++d, column += stride) {
+      for (int64_t d = 0; d < channels; ++d) {
+        const A* const column = &y.columns[d * stride + j];
         for (int u = 0; u < kCount; ++u) sums[u] += x[d] * load<N>(column + u * N);
       }
       for (int u = 0; u < kCount; ++u) store<N>(out + j + u * N, sums[u]);
