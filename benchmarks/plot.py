@@ -16,7 +16,7 @@ WINDOWS = {
 }
 CASES = {
     "neighbor_attention, room-1": "3.4 million edges, three tables",
-    "neighbor_attention, room-1, bfloat16": "the same in bfloat16",
+    "neighbor_attention, room-1, bfloat16": "3.4 million edges, three tables, bfloat16",
     "neighbor_attention, room-knn, D = 16, dense peer": "16 nearest neighbours",
     "dot_prod_with_idx_v3, room-1": "3.4 million edges",
     "edge_softmax, room-1": "3.4 million edges",

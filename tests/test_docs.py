@@ -8,7 +8,7 @@ import pytest
 import torch_pointattn as pa
 from tests.process import ROOT, run_python
 
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
