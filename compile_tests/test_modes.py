@@ -87,10 +87,17 @@ def test_reduce_overhead_as_sizes_change_with_the_data(cuda):
 
 
 def test_checkpointing_inside_the_graph(device):
-    eager, inputs = joined([*FLOATING, "WindowAttention"], device)
+    """The layer is no subject, since PyTorch 2.10 cannot trace functional_call in a checkpoint."""
+    operators, inputs = joined(FLOATING, device)
+    torch.manual_seed(0)
+    layer = LAYERS["WindowAttention"][0]().to(device)
+    feat, xyz = torch.randn(12, 4, device=device).requires_grad_(), torch.rand(12, 3, device=device)
+
+    def eager(feat, *floats):
+        return torch.cat([operators(*floats), layer(feat, xyz).flatten()])
 
     def function(*floats):
         return checkpoint(eager, *floats, use_reentrant=False)
 
     function = torch.compile(function, fullgraph=True, backend="aot_eager")
-    assert_steps_as_eager(function, eager, inputs)
+    assert_steps_as_eager(function, eager, [feat, *inputs])
