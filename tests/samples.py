@@ -124,6 +124,7 @@ def _rows():
     yield "one_long_row", LISTS, dict(order="one_row", edges=30_001)
     yield "one_popular_key", EDGE, dict(order="one_key", queries=700, edges=5003)
     yield "missing", NATIVE_EDGE + ATTENTION + POOLING, dict(missing=True, edges=2003)
+    yield "only_missing", NATIVE_EDGE + ATTENTION + POOLING, dict(keys=0)
     for heads, channels in (
         (1, 1),
         (4, 8),

@@ -149,6 +149,12 @@ def test_bins_between_two_sets_of_points(device):
     check("relative_bins", device, xyz, graph, 0.15, 0.02, queries=queries)
 
 
+def test_bins_of_queries_that_have_no_points_to_find(device):
+    xyz, queries = torch.empty(0, 3), torch.rand(5, 3)
+    graph = pa.Graph.from_neighbors(pa.knn(xyz, 2, queries=queries)[0])
+    assert not check("relative_bins", device, xyz, graph, 0.15, 0.02, queries=queries).rel.any()
+
+
 @pytest.mark.parametrize("offset", [0, 5.4e6, 1e30])
 def test_bins_on_borders_stay_in_their_table(offset, device):
     borders = (torch.arange(-40, 40) * 0.16)[:, None].repeat(1, 3) + offset

@@ -80,7 +80,7 @@ class _Draw:
         col = self.integers(count, self.sizes.edges).to(self.sizes.index_dtype)
         if self.sizes.order == "one_key":
             col[::2] = count // 2
-        return col
+        return col if count else col - 1
 
     def gaps(self, index: Tensor) -> Tensor:
         absent = self.integers(5, len(index)) == 0

@@ -22,6 +22,11 @@ def padded(x: Tensor) -> Tensor:
     return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
 
 
+def rows_at(x: Tensor, index: Tensor) -> Tensor:
+    """Return ``x[index]``. Index -1 picks a row for the caller to mask, also if ``x`` has none."""
+    return (x if x.shape[0] else padded(x))[index]
+
+
 def edge_dot(q: Tensor, k: Tensor, row: Tensor, col: Tensor) -> Tensor:
     """(N, H, D), (M, H, D), (E,), (E,) -> (E, H)."""
     return (padded(q)[row] * padded(k)[col]).sum(-1)

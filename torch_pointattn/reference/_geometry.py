@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._windows import Windows
+from torch_pointattn.reference._edge import rows_at
 from torch_pointattn.reference._ptr import batch_from_ptr, ptr_from_batch
 
 
@@ -188,6 +189,6 @@ def relative_bins(
 ) -> Graph:
     """(M, 3), (E,) -> (E, 3)."""
     row = batch_from_ptr(graph.ptr, len(graph.index))
-    delta = _wide(xyz if queries is None else queries)[row] - _wide(xyz)[graph.index]
+    delta = _wide(xyz if queries is None else queries)[row] - rows_at(_wide(xyz), graph.index)
     rel = ((delta + extent) / step).floor().clamp(0, round(2 * extent / step) - 1).int()
     return Graph(graph.ptr, graph.index, rel * (graph.index >= 0)[:, None])

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._windows import Windows
+from torch_pointattn.reference._edge import rows_at
 from torch_pointattn.reference._ptr import batch_from_ptr
 
 
@@ -21,7 +22,7 @@ def _members(groups: Graph | Windows) -> tuple[Tensor, Tensor]:
 
 def group(x: Tensor, index: Tensor) -> Tensor:
     """(M, ...), (N, K) -> (N, K, ...)."""
-    return torch.where(_like_rows(index >= 0, x), x[index], 0)
+    return torch.where(_like_rows(index >= 0, x), rows_at(x, index), 0)
 
 
 def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
@@ -29,7 +30,7 @@ def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
     row, col = _members(groups)
     count = groups.ptr.shape[0] - 1
     row = torch.where(col < 0, count, row)  # a spare row
-    out, terms = x.new_zeros(count + 1, *x.shape[1:]), x[col]
+    out, terms = x.new_zeros(count + 1, *x.shape[1:]), rows_at(x, col)
     if reduce == "max":
         target = _like_rows(row, x).expand(terms.shape)
         best = out.scatter_reduce(0, target, terms, "amax", include_self=False)[row]
