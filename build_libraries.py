@@ -71,16 +71,20 @@ def _output(*command: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def _find_torch() -> Path:
+def _find_torch() -> tuple[Path, Path]:
+    """Return the folders of PyTorch's headers and of its libraries."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise SystemExit("torch_pointattn: PyTorch is not installed; run: pip install torch")
     folder = Path(spec.origin).parent
-    if not (folder / "include/torch/csrc/stable/device.h").exists():
+    headers = folder / "include"
+    if not (headers / "torch").exists():  # conda keeps them in the environment's own folder
+        headers = (folder / "../../../../include").resolve()
+    if not (headers / "torch/csrc/stable/device.h").exists():
         raise SystemExit(
             "torch_pointattn: PyTorch 2.10 or later is needed; run: pip install -U torch"
         )
-    return folder
+    return headers, folder / "lib"
 
 
 def _find_compiler() -> list[str]:
@@ -241,7 +245,8 @@ def _cuda_library(nvcc: str, names: list[str]) -> _Library:
 
 def build() -> Path:
     """Bring the libraries up to date, and return their folder."""
-    torch, compiler, nvcc = _find_torch(), _find_compiler(), _find_nvcc()
+    headers, torch_libraries = _find_torch()
+    compiler, nvcc = _find_compiler(), _find_nvcc()
     if nvcc is None:
         print("torch_pointattn: building for the CPU alone")
     gpus = cuda_architectures(nvcc) if nvcc else []
@@ -252,8 +257,8 @@ def build() -> Path:
     lines = [
         f"cxx = {_shell(*compiler)}",
         f"nvcc = {_shell(nvcc or 'nvcc')}",
-        f"common = {_shell(*common, *sanitizers, '-isystem', torch / 'include')}",
-        f"link = {_shell(*exports, *sanitizers, f'-L{torch}/lib', '-ltorch_cpu', '-ldl')}",
+        f"common = {_shell(*common, *sanitizers, '-isystem', headers)}",
+        f"link = {_shell(*exports, *sanitizers, f'-L{torch_libraries}', '-ltorch_cpu', '-ldl')}",
         RULES,
         *(statement for library in libraries for statement in library.statements),
     ]

@@ -32,7 +32,7 @@ def program(tmp_path, monkeypatch):
 @pytest.fixture
 def headers(tmp_path, monkeypatch):
     """The build does not import PyTorch, so a folder stands in for it."""
-    monkeypatch.setattr(build_libraries, "_find_torch", lambda: tmp_path)
+    monkeypatch.setattr(build_libraries, "_find_torch", lambda: (tmp_path, tmp_path))
 
 
 def test_missing_compiler(program, headers, monkeypatch):
@@ -66,6 +66,20 @@ def test_old_pytorch_at_build_time(tmp_path):
     (tmp_path / "torch" / "__init__.py").touch()
     result = run_python("build_libraries.py", PYTHONPATH=str(tmp_path))
     assert "PyTorch 2.10 or later is needed; run: pip install -U torch" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "headers", ["lib/python3.12/site-packages/torch/include", "include"], ids=["pip", "conda"]
+)
+def test_headers_are_found(headers, tmp_path):
+    package = tmp_path / "lib/python3.12/site-packages/torch"
+    (package / "include").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (tmp_path / headers / "torch/csrc/stable").mkdir(parents=True)
+    (tmp_path / headers / "torch/csrc/stable/device.h").touch()
+    code = "import build_libraries; print(*build_libraries._find_torch())"
+    result = run_python("-c", code, PYTHONPATH=str(package.parent))
+    assert result.stdout.split() == [str(tmp_path / headers), str(package / "lib")]
 
 
 def test_old_pytorch_at_run_time():
