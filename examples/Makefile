@@ -1,7 +1,8 @@
 # Builds run_package against a libtorch folder, by default that of the installed PyTorch.
 PYTHON ?= python3
-# Conda keeps PyTorch's headers in the environment's own folder.
-PLACES = $(shell $(PYTHON) -c 'import sys, torch; print(torch.__path__[0], sys.prefix)')
+# Conda keeps PyTorch's headers in the environment's own folder, which a venv's prefix is not.
+PACKAGE = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
+PLACES = $(foreach p,$(PACKAGE),$p $(abspath $p/../../../..))
 LIBTORCH ?= $(firstword $(foreach p,$(PLACES),$(if $(wildcard $p/include/ATen/ATen.h),$p)))
 LIBTORCH := $(LIBTORCH)
 OUTPUT ?= ../build/run_package

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_old_pytorch_at_build_time(tmp_path):
 @pytest.mark.parametrize(
     "headers", ["lib/python3.12/site-packages/torch/include", "include"], ids=["pip", "conda"]
 )
-def test_headers_are_found(headers, tmp_path):
+def test_headers_are_found(headers, tmp_path, monkeypatch):
     package = tmp_path / "lib/python3.12/site-packages/torch"
     (package / "include").mkdir(parents=True)
     (package / "__init__.py").touch()
@@ -80,6 +81,13 @@ def test_headers_are_found(headers, tmp_path):
     code = "import build_libraries; print(*build_libraries._find_torch())"
     result = run_python("-c", code, PYTHONPATH=str(package.parent))
     assert result.stdout.split() == [str(tmp_path / headers), str(package / "lib")]
+
+    (tmp_path / headers / "ATen").mkdir()
+    (tmp_path / headers / "ATen/ATen.h").touch()
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    monkeypatch.delenv("LIBTORCH", raising=False)
+    example = "make", "-nB", "-C", ROOT / "examples", f"PYTHON={sys.executable}"
+    assert f"-isystem {tmp_path / headers} " in subprocess.check_output(example, text=True)
 
 
 def test_old_pytorch_at_run_time():
