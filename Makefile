@@ -32,6 +32,10 @@ memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 memcheck racecheck: OURS = --kernel-name kns=pointattn
 LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_growth
 
+# initcheck takes the results of cuBLAS's half-type products on Hopper for unwritten.
+initcheck: LEFT_OUT += or fuse_all_2d and (float16 or half or autocast or test_features) \
+	or layer_in_half or layer_attends or model_learns
+
 memcheck racecheck initcheck: build
 	compute-sanitizer --tool $@ $(OURS) --max-connections 100 --report-api-errors no \
 		--error-exitcode 1 $(VENV) -m pytest -q tests -m gpu -k 'not ($(LEFT_OUT))' $(ARGS)
