@@ -27,10 +27,12 @@ asan: .venv/installed
 		$(PYTEST) --capture=sys tests -m 'not gpu' -k 'not (test_install or no_growth)' $(ARGS)
 
 # PyTorch's cache of memory would hide overruns and stale reads, and without it graphs cannot be
-# captured. initcheck must see PyTorch's kernels write. Sizes past 2^31 would take hours.
+# captured. initcheck must see PyTorch's kernels write. Sizes past 2^31 would take hours, and
+# memcheck counts the assertions that bad inputs are meant to trip.
 memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 memcheck racecheck: OURS = --kernel-name kns=pointattn
-LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_growth
+LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_growth \
+	or device_side
 
 # initcheck takes the results of cuBLAS's half-type products on Hopper for unwritten.
 initcheck: LEFT_OUT += or fuse_all_2d and (float16 or half or autocast or test_features) \

@@ -81,7 +81,9 @@ def report_scans(data: Path, device: str, with_peer: bool, profile: bool) -> Non
             if name in peers:
                 best = min(_time(peer, device) for peer in peers[name])
                 theirs = f"{best:.3g} | {best / ours:.1f}"
-            print(f"| {name} | {scan} | {ours:.3g} | {theirs} |", flush=True)
+            replays = device == "cuda" and "knn" in name  # The others wait for a size.
+            replayed = f" ({measure.replay_time(call):.3g} replayed)" if replays else ""
+            print(f"| {name} | {scan} | {ours:.3g}{replayed} | {theirs} |", flush=True)
 
 
 def _small_and_large(data: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
