@@ -34,9 +34,10 @@ memcheck racecheck: OURS = --kernel-name kns=pointattn
 LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_growth \
 	or device_side
 
-# initcheck takes the results of cuBLAS's half-type products on Hopper for unwritten.
-initcheck: LEFT_OUT += or fuse_all_2d and (float16 or half or autocast or test_features) \
-	or layer_in_half or layer_attends or model_learns
+# cuBLAS's half-type products on Hopper defeat two tools. initcheck takes their results for
+# unwritten, and racecheck crashes in them when it is given --kernel-name.
+initcheck racecheck: LEFT_OUT += or layer_in_half or layer_attends or model_learns \
+	or fuse_all_2d and (float16 or half or autocast or test_features)
 
 memcheck racecheck initcheck: build
 	compute-sanitizer --tool $@ $(OURS) --max-connections 100 --report-api-errors no \
