@@ -32,6 +32,7 @@ Sampling<T> start_sampling(CudaDevice& device, Forest<T> forest, const int64_t* 
     }
     if (i < leaves) {
       state.cloud[i] = levels.cloud_at(0, i);
+      state.sample[i] = {};  // Update::rate loads it before it knows whether there is one.
       state.vetoer[i] = -1;
       state.settled[i] = 0;
       state.unsettled[i] = 0;
