@@ -39,6 +39,9 @@ LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_
 initcheck racecheck: LEFT_OUT += or layer_in_half or layer_attends or model_learns \
 	or fuse_all_2d and (float16 or half or autocast or test_features)
 
+# initcheck also reports PyTorch's long reductions, whose idle threads read scratch memory.
+initcheck: LEFT_OUT += or subtraction-one_long_row or cannot_fit and get_indices_params
+
 memcheck racecheck initcheck: build
 	compute-sanitizer --tool $@ $(OURS) --max-connections 100 --report-api-errors no \
 		--error-exitcode 1 $(VENV) -m pytest -q tests -m gpu -k 'not ($(LEFT_OUT))' $(ARGS)
