@@ -145,6 +145,8 @@ class Backward {
     const A* const stats = stats_ + 2 * (point * heads_ + w.head);
     A *const weights = window_.logits.data(), *const g = incoming_.data();
     A* const grads = logit_grads_.data();
+    const int64_t ahead = w.look_ahead(i, grad_, out_, kHasRest<T> ? rest_ : out_);
+    prefetch(stats_ + 2 * (ahead * heads_ + w.head), 2);
     window_.find_logits(i);
     exponentiate(weights, w.size, stats[0], normaliser(stats[1]));
     const A mean_grad =
@@ -155,9 +157,9 @@ class Backward {
           return load<N>(g + d) * out;
         });
     w.multiply(g, w.values, grads);
-    for (int64_t j = 0; j < w.size && w.tables[kTableV]; ++j) {
-      grads[j] += sum_vectors<T>(0, w.channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
-        return load<N>(g + d) * w.template look_up<N>(kTableV, j, d);
+    if (const A* const table = w.tables[kTableV]) {
+      w.add_dots(grads, [=]<int N>(const auto& rows, int64_t, int64_t d) POINTATTN_INLINE_LAMBDA {
+        return load<N>(g + d) * rows.template sum<N>(table, d);
       });
     }
     for (int64_t j = 0; j < w.size; j += kLanes<T>) {
@@ -179,36 +181,42 @@ class Backward {
     };
   }
 
+  // One loop serves all tables: consecutive pairs often add to the same row, and each such sum
+  // waits for the last.
+  POINTATTN_INLINE void pull_back_vector_tables() {
+    const Window<T, Channels>& w = window_;
+    const A *const weights = w.logits.data(), *const grads = logit_grads_.data();
+    const A *const q = w.query.data(), *const g = incoming_.data(), *const k = w.keys.rows.data();
+    const A* const table_k = w.tables[kTableK];
+    A *const to_q = sums_of(kTableQ), *const to_k = sums_of(kTableK),
+             *const to_v = sums_of(kTableV);
+    A* const grad_keys = keys_[0];
+    if (!table_k && !to_q && !to_v) return;
+    w.with_slots([=, size = w.size](auto slots) POINTATTN_INLINE_LAMBDA {
+      for (int64_t j = 0; j < size; ++j) {
+        const auto rows = slots[j];
+        const A grad = grads[j], weight = weights[j];
+        for_channels<A>(slots.channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
+          const int64_t own = j * slots.channels + d;
+          if (table_k) add_to<N>(grad_keys + own, grad * rows.template sum<N>(table_k, d));
+          if (to_q) rows.template add<N>(to_q, d, grad * load<N>(q + d));
+          if (to_k) rows.template add<N>(to_k, d, grad * load<N>(k + own));
+          if (to_v) rows.template add<N>(to_v, d, weight * load<N>(g + d));
+        });
+      }
+    });
+  }
+
   POINTATTN_INLINE void pull_back(int64_t i) {
     const Window<T, Channels>& w = window_;
-    const Channels channels = w.channels;
-    const int64_t size = w.size, stride = w.stride, axes = w.axes;
-    const int* const slots = w.slots.data();
-    const A *const weights = w.logits.data(), *const grads = logit_grads_.data();
-    const A* const keys = w.keys.rows.data();
-    A* const grad_keys = keys_[0];
-    T* const grad_q = grad_q_ + (w.points[i] * heads_ + w.head) * channels;
+    const int64_t stride = w.stride, axes = w.axes;
+    const A* const grads = logit_grads_.data();
+    T* const grad_q = grad_q_ + (w.points[i] * heads_ + w.head) * w.channels;
     const A scale = static_cast<A>(problem_.x.scale);
     w.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
       store<N>(grad_q + d, w.template weigh<N>(grads, w.keys, kTableQ, d) * scale);
-      const auto q = load<N>(&w.query[d]), g = load<N>(&incoming_[d]);
-      for (int64_t j = 0; j < size && w.tables[kTableK]; ++j) {
-        add_to<N>(grad_keys + j * channels + d, grads[j] * w.template look_up<N>(kTableK, j, d));
-      }
-      const auto scatter = [&](Table table, auto term) POINTATTN_INLINE_LAMBDA {
-        A* const sums = sums_of(table);
-        for (int64_t j = 0; j < size && sums; ++j) {
-          const auto value = term(j);
-          for (int a = 0; a < axes; ++a)
-            add_to<N>(sums + slots[a * stride + j] * channels + d, value);
-        }
-      };
-      scatter(kTableQ, [&](int64_t j) POINTATTN_INLINE_LAMBDA { return grads[j] * q; });
-      scatter(kTableV, [&](int64_t j) POINTATTN_INLINE_LAMBDA { return weights[j] * g; });
-      scatter(kTableK, [&](int64_t j) POINTATTN_INLINE_LAMBDA {
-        return grads[j] * load<N>(keys + j * channels + d);
-      });
     });
+    pull_back_vector_tables();
     const auto zero = [&](int, int64_t, A* line) { std::fill_n(line, stride, A{0}); };
     for (int a = 0; a < axes && sums_of(kTableBias); ++a) {
       w.add_line(bias_grads_.find(a, i, w.coordinate(a, i), stride, zero, to_bias_sums()), grads);

@@ -17,6 +17,7 @@ void attend_all(const WindowProblem<T, Channels>& problem, const Attended& resul
       window.enter(begin, size, h, /*with_value_columns=*/false);
       A* const weights = window.logits.data();
       for (int64_t i = first; i < last; ++i) {
+        window.look_ahead(i);
         window.find_logits(i);
         const int64_t row = window.points[i] * heads + h;
         const A highest = stats[2 * row] = highest_logit(weights, size);

@@ -5,6 +5,7 @@
 #include "common/cpu/parallel.h"
 #include "common/cpu/softmax.h"
 #include "window_attention/cpu/lines.h"
+#include "window_attention/cpu/slots.h"
 #include "window_attention/kernels.h"
 
 namespace pointattn {
@@ -149,13 +150,15 @@ class Window {
     if (tables[kTableQ] || tables[kTableK] || tables[kTableV]) {
       for (int a = 0; a < axes; ++a) find_slots(a, i);
     }
-    if (tables[kTableQ] || tables[kTableK]) {
-      for (int64_t j = 0; j < size; ++j) {
-        out[j] += sum_vectors<T>(0, channels, [&]<int M>(int64_t d) POINTATTN_INLINE_LAMBDA {
-          return load<M>(q + d) * look_up<M>(kTableQ, j, d) +
-                 load<M>(&keys.rows[j * channels + d]) * look_up<M>(kTableK, j, d);
-        });
-      }
+    if (const A *const table_q = tables[kTableQ], *const table_k = tables[kTableK];
+        table_q || table_k) {
+      const A* const k = keys.rows.data();
+      add_dots(out, [=]<int M>(const auto& rows, int64_t j, int64_t d) POINTATTN_INLINE_LAMBDA {
+        Vector<A, M> dot = {};
+        if (table_q) dot = load<M>(q + d) * rows.template sum<M>(table_q, d);
+        if (table_k) dot += load<M>(k + j + d) * rows.template sum<M>(table_k, d);
+        return dot;
+      });
     }
     const auto look_up_line = [&](int a, int64_t member, A* line) POINTATTN_INLINE_LAMBDA {
       const int* const rows = find_slots(a, member);
@@ -167,6 +170,21 @@ class Window {
       add_line(out, biases_.find(a, i, coordinate(a, i), stride, look_up_line, [](auto...) {}));
     }
     for (int64_t j = size; j % N; ++j) out[j] = -std::numeric_limits<A>::infinity();
+  }
+
+  // Asks for this head's inputs, and its part of `others`, at a point some way after query i. Small
+  // windows would otherwise wait for every row that they gather. Returns the point.
+  template <typename... Others>
+  POINTATTN_INLINE int64_t look_ahead(int64_t i, Others... others) const {
+    const WindowAttention& x = problem_.x;
+    const int64_t point = x.order.view[std::min(begin_ + i + kPointsAhead, x.order.view.size - 1)];
+    for (const Rows<T> rows : {q_, k_, v_, others...}) {
+      prefetch(rows[point] + head * channels, channels);
+    }
+    if (x.coords) {
+      x.coords->view.visit([&](auto* coords) { prefetch(coords + point * axes, axes); });
+    }
+    return point;
   }
 
   POINTATTN_INLINE int64_t coordinate(int axis, int64_t i) const {
@@ -202,14 +220,24 @@ class Window {
     for_channels<A>(channels, f);
   }
 
-  // M channels of T(e) for the current query and member j; zeros for an absent table.
-  template <int M>
-  POINTATTN_INLINE Vector<A, M> look_up(Table table, int64_t j, int64_t d) const {
-    Vector<A, M> sum = {};
-    if (!tables[table]) return sum;
-    for (int a = 0; a < axes; ++a)
-      sum += load<M>(tables[table] + slots[a * stride + j] * channels + d);
-    return sum;
+  // Calls f(slots) with those of the current query.
+  template <typename F>
+  POINTATTN_INLINE auto with_slots(F f) const {
+    if (axes == 3) return f(Slots<Channels, Constant<3>>{slots.data(), stride, channels, {}});
+    return f(Slots<Channels, int>{slots.data(), stride, channels, axes});
+  }
+
+  // Adds to out[j] the sum over a head of f<M>(the pair's rows, j * channels, channel).
+  template <typename F>
+  POINTATTN_INLINE void add_dots(A* out, F f) const {
+    with_slots([out, f, size = size](auto slots) POINTATTN_INLINE_LAMBDA {
+      for (int64_t j = 0; j < size; ++j) {
+        const auto rows = slots[j];
+        out[j] += sum_vectors<T>(0, slots.channels, [&]<int M>(int64_t d) POINTATTN_INLINE_LAMBDA {
+          return f.template operator()<M>(rows, j * slots.channels, d);
+        });
+      }
+    });
   }
 
   // out[j] = x . y[j]
@@ -231,20 +259,14 @@ class Window {
   template <int M>
   POINTATTN_INLINE Vector<A, M> weigh(const A* weights, const Gathered& y, Table table,
                                       int64_t d) const {
-    const auto term = [&](int64_t j) POINTATTN_INLINE_LAMBDA {
-      const auto row = load<M>(&y.rows[j * channels + d]);
-      return weights[j] * (tables[table] ? row + look_up<M>(table, j, d) : row);
-    };
-    Vector<A, M> total = {};
-    for (int64_t first = 0; first < size; first += kPiece) {
-      const int64_t last = std::min(first + kPiece, size);
-      Vector<A, M> piece = {};
-      int64_t j = first;
-      for (; j + 4 <= last; j += 4) piece += (term(j) + term(j + 1)) + (term(j + 2) + term(j + 3));
-      for (; j < last; ++j) piece += term(j);
-      total += piece;
-    }
-    return total;
+    const auto row = [&](int64_t j)
+                         POINTATTN_INLINE_LAMBDA { return load<M>(&y.rows[j * channels + d]); };
+    if (!tables[table]) return weighted_sum<M>(weights, row);
+    return with_slots([&](auto slots) POINTATTN_INLINE_LAMBDA {
+      return weighted_sum<M>(weights, [&](int64_t j) POINTATTN_INLINE_LAMBDA {
+        return row(j) + slots[j].template sum<M>(tables[table], d);
+      });
+    });
   }
 
   const Channels channels;
@@ -260,6 +282,21 @@ class Window {
   template <typename V>
   static void grow(V& buffer, size_t size) {
     if (buffer.size() < size) buffer.resize(size);
+  }
+
+  template <int M, typename Row>
+  POINTATTN_INLINE Vector<A, M> weighted_sum(const A* weights, Row row) const {
+    const auto term = [&](int64_t j) POINTATTN_INLINE_LAMBDA { return weights[j] * row(j); };
+    Vector<A, M> total = {};
+    for (int64_t first = 0; first < size; first += kPiece) {
+      const int64_t last = std::min(first + kPiece, size);
+      Vector<A, M> piece = {};
+      int64_t j = first;
+      for (; j + 4 <= last; j += 4) piece += (term(j) + term(j + 1)) + (term(j + 2) + term(j + 3));
+      for (; j < last; ++j) piece += term(j);
+      total += piece;
+    }
+    return total;
   }
 
   void list_members(int64_t begin, int64_t new_size) {
@@ -297,6 +334,8 @@ class Window {
       for (int64_t d = 0; d < channels; ++d) y.columns[d * stride + j] = y.rows[j * channels + d];
     }
   }
+
+  static constexpr int kPointsAhead = 4 * kPrefetchDistance;
 
   // Coordinates that are nearer than this to the first member's are subtracted in 32 bits.
   static constexpr int kFar = 1 << 28;
