@@ -39,8 +39,10 @@ LEFT_OUT = capture or 32_bits or launch_takes or 31_pairs or test_install or no_
 initcheck racecheck: LEFT_OUT += or layer_in_half or layer_attends or model_learns \
 	or fuse_all_2d and (float16 or half or autocast or test_features)
 
-# initcheck also reports PyTorch's long reductions, whose idle threads read scratch memory.
-initcheck: LEFT_OUT += or subtraction-one_long_row or cannot_fit and get_indices_params
+# initcheck also reports stock PyTorch: in long reductions, whose idle threads read scratch memory,
+# and when host threads launch at once. A suppression would not help, as the reports overflow first.
+initcheck: LEFT_OUT += or subtraction-one_long_row or cannot_fit and get_indices_params \
+	or several_threads
 
 memcheck racecheck initcheck: build
 	compute-sanitizer --tool $@ $(OURS) --max-connections 100 --report-api-errors no \
