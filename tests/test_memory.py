@@ -33,11 +33,13 @@ def held_bytes(device):
 
 def assert_no_growth(step, steps, device):
     """A leak in each step would take a tensor's header at least, which is over 128 bytes."""
-    for i in range(50):
-        step(i)
-    before = held_bytes(device)
-    for i in range(50, 50 + steps):
-        step(i)
+    # Autograd's GPU thread may still hold a gradient after backward has returned.
+    with torch.autograd.set_multithreading_enabled(False):
+        for i in range(50):
+            step(i)
+        before = held_bytes(device)
+        for i in range(50, 50 + steps):
+            step(i)
     assert held_bytes(device) - before <= (0 if device == "cuda" else 128 * steps)
 
 
