@@ -3,9 +3,9 @@
 ``setup.py`` calls this; run it directly to rebuild a checkout.
 
 Environment:
-    CXX: the C++20 compiler.
+    CXX: the C++20 compiler, which nvcc uses too.
     CUDA_HOME: the toolkit, if ``nvcc`` is neither on the PATH nor under ``/usr/local/cuda``.
-    TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``, or ``all``.
+    TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``, ``Ampere`` or ``all``.
     TORCH_POINTATTN_CUDA: 0 leaves CUDA out, and 1 makes a missing ``nvcc`` an error.
     MAX_JOBS: how many compilers run at once.
     TORCH_POINTATTN_SANITIZE: 1 builds the CPU library with AddressSanitizer and UBSan instead, into
@@ -19,6 +19,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,6 +32,22 @@ LIBRARIES = ROOT / "torch_pointattn" / f"lib{SANITIZED}"
 OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
 OLDEST_GPU = 75
 OLDEST_TOOLKIT = 12  # the first with C++20
+NAMED_GPUS = {  # as torch.utils.cpp_extension reads them
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
+}
 SANITIZER_FLAGS = [
     *("-O1", "-g1", "-D_GLIBCXX_ASSERTIONS", "-fno-sanitize-recover=all"),
     "-fsanitize=address,undefined,float-cast-overflow",
@@ -101,6 +118,18 @@ def _find_compiler() -> list[str]:
     return command
 
 
+def _host_compiler(command: list[str]) -> Path:
+    """Return one program for nvcc to call, as CXX may be several words, such as ``ccache g++``."""
+    program = Path(shutil.which(command[0]) or command[0]).absolute()
+    if len(command) == 1:
+        return program
+    script = OBJECTS / f"cxx-{zlib.crc32(shlex.join(command).encode()):08x}" / "c++"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([str(program), *command[1:]])} "$@"\n')
+    script.chmod(0o755)
+    return script
+
+
 def _find_ninja() -> str:
     if importlib.util.find_spec("ninja") is not None:
         bundled = shutil.which("ninja", path=importlib.import_module("ninja").BIN_DIR)
@@ -168,20 +197,24 @@ def cuda_architectures(nvcc: str) -> list[str]:
     firsts = {min(other for other in known if other // 10 == gpu // 10) for gpu in known}
     every = [f"sm_{gpu}" for gpu in sorted({*firsts, max(known)})] + [f"compute_{max(known)}"]
     names = []
-    for entry in os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split():
+    entries = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
+    for entry in " ".join(NAMED_GPUS.get(entry, entry) for entry in entries).split():
         if entry.lower() == "all":
             return every
         match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
         if match is None:
             raise SystemExit(
-                f"torch_pointattn: TORCH_CUDA_ARCH_LIST takes entries like 9.0+PTX, got {entry}"
+                f"torch_pointattn: TORCH_CUDA_ARCH_LIST takes entries like 9.0+PTX or Hopper, "
+                f"got {entry}"
             )
         gpu = int(match[1] + match[2])
         if gpu not in known:  # Containers often set a long list that is meant for other packages.
             print(f"torch_pointattn: skipping {entry}, which is below 7.5 or unknown to this nvcc")
             continue
         names += [f"sm_{gpu}{match[3]}"] + ([f"compute_{gpu}{match[3]}"] if match[4] else [])
-    return names or [f"sm_{gpu}" for gpu in sorted(_visible_gpus() & known)] or every
+    return (
+        [*dict.fromkeys(names)] or [f"sm_{gpu}" for gpu in sorted(_visible_gpus() & known)] or every
+    )
 
 
 def _escape(path: Path) -> str:
@@ -256,7 +289,7 @@ def build() -> Path:
     exports = ["-Xlinker", f"--version-script={SOURCES / 'exports.map'}"]
     lines = [
         f"cxx = {_shell(*compiler)}",
-        f"nvcc = {_shell(nvcc or 'nvcc')}",
+        f"nvcc = {_shell(nvcc or 'nvcc', '-ccbin', _host_compiler(compiler))}",
         f"common = {_shell(*common, *sanitizers, '-isystem', headers)}",
         f"link = {_shell(*exports, *sanitizers, f'-L{torch_libraries}', '-ltorch_cpu', '-ldl')}",
         RULES,

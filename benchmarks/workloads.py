@@ -71,6 +71,13 @@ def _stratified_arguments(
     )
 
 
+def _near_head_arguments(data: Path, device: str) -> tuple[Any, ...]:
+    """Room-1 with a table_bias that takes 0.5 from a logit for each bin of distance."""
+    away = (torch.arange(TABLE_ROWS, device=device) - TABLE_ROWS // 2).abs()
+    table_bias = -0.5 * away[:, None].expand(3, -1, HEADS)
+    return *_stratified_arguments(1, torch.float32, data, device), table_bias
+
+
 def _nearest_arguments(channels: int, data: Path, device: str) -> tuple[Any, ...]:
     return _attention_arguments(room_neighbors(data, device), HEADS, channels)
 
@@ -108,6 +115,7 @@ def _attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
         yield case(workload, arguments)
         if stage == 1:
             yield case(f"{workload}, uneven gradient", arguments, spread=1)
+    yield case("room-1, near keys", bind(_near_head_arguments, data, device))
     for channels in (16, 32, 64):
         arguments = bind(_nearest_arguments, channels, data, device)
         yield case(f"room-knn, D = {channels}", arguments)

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import torch_pointattn as pa
-from compile_tests.test_geometry import package
 from examples.command import load_network
 from examples.scenes import generate
 from tests.process import ROOT, run_python
@@ -38,11 +37,18 @@ class NeighborSums(torch.nn.Module):
 
 def test_search_runs_without_python_at_other_sizes(device, tmp_path, run_package):
     inputs = torch.rand(8, 3, device=device), torch.tensor([0, 8], device=device)
-    package(NeighborSums(), inputs, ({0: torch.export.Dim("points")}, None), tmp_path)
+    pa.aoti.package(NeighborSums(), inputs, tmp_path / "package.pt2")
     for size in (5, 13):
         result = run_package(tmp_path / "package.pt2", "".join(f"{x} 0 0\n" for x in range(size)))
         assert result.returncode == 0, result.stderr
         assert list(map(int, result.stdout.split())) == [1, *range(1, 2 * size - 1, 2)]
+
+
+def test_program_refuses_a_package_of_other_inputs(tmp_path, run_package):
+    inputs = torch.rand(8, 3, dtype=torch.float64), torch.tensor([0, 8])
+    result = run_package(pa.aoti.package(NeighborSums(), inputs, tmp_path / "a.pt2"), "1 2 3\n")
+    assert result.stderr.startswith("error: the package takes other inputs than these points: xyz")
+    assert (result.returncode, result.stdout) == (1, "")
 
 
 def test_learns_exports_and_runs_without_python(device, tmp_path, run_package):
@@ -64,4 +70,7 @@ def test_learns_exports_and_runs_without_python(device, tmp_path, run_package):
         actual = torch.tensor([float(line) for line in result.stdout.split()])
         expected = network(xyz.to(device), ptr.to(device)).cpu()
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    scan = torch.cat([xyz, xyz], 1).to(device)
+    logits = pa.aoti.load(tmp_path / "ground.pt2")(scan[:, :3], ptr.to(device))
+    torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=0)
     assert run("1 2\n").stderr == "error: the input must be lines of three numbers, x y z\n"

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from examples import command
 from examples.blocks import predict
-from examples.files import FileError, check_new, check_output, read_scenes, write_classified
+from examples.files import check_output, read_scenes, write_classified
+from examples.paths import FileError, check_new
 from examples.picture import draw
 
 
@@ -25,6 +26,9 @@ def main() -> None:
         command.load_network(options.checkpoint, options.device),
     )
     grounds = [predict(network, scene.xyz, options.device, scene.name) > 0 for scene in scenes]
+    for scene, ground in zip(scenes, grounds, strict=True):
+        if scene.settled is not None:
+            ground &= ~scene.settled
     write_classified(options.source, options.target, grounds)
     for scene, ground in zip(scenes, grounds, strict=True):
         error = (ground != scene.ground).count_nonzero() / len(ground)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from examples.files import FileError, blaming
 from examples.network import GroundNet
+from examples.paths import FileError, blaming
 
 FORMAT = 1  # of a checkpoint
 
@@ -42,9 +42,16 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def load_network(path: Path, device: str) -> GroundNet:
-    network = GroundNet()
+    network, state = GroundNet(), read_checkpoint(path)
     with blaming(path, "does not fit the network"):
-        network.load_state_dict(read_checkpoint(path)["network"])
+        network.load_state_dict(state["network"])
+        done, steps = state["step"], state["run"]["steps"]
+    if done < steps:
+        print(
+            f"warning: the training of {path} was cut off at step {done} of {steps}; "
+            "run its examples.train command again to finish it",
+            file=sys.stderr,
+        )
     return network.to(device).eval()
 
 

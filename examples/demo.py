@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch._inductor.codecache  # PyTorch 2.10 fails to load a package without it
 from torch import Tensor
 
+import torch_pointattn as pa
 from examples import command
 from examples.blocks import Network, predict
 from examples.export import export
-from examples.files import FileError, blaming, check_new, read_scenes
+from examples.files import read_scenes
+from examples.paths import FileError, blaming, check_new
 from examples.picture import draw
 from examples.scenes import Scene, generated_split
 from examples.train import STEPS, train
@@ -77,7 +78,7 @@ def main() -> None:
     network = train(training, folder / "ground.pt", options.device, steps, compiled=options.compile)
     print("Exporting to AOTInductor", flush=True)
     export(network, package, options.device)
-    loaded = torch._inductor.aoti_load_package(str(package))
+    loaded = pa.aoti.load(package)
     draw(held_out[0], score(loaded, network, held_out, majority, options.device)[0], picture)
     print(f"Done on {options.device} in {time.perf_counter() - start:.0f} s; see {picture}")
 

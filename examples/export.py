@@ -3,21 +3,18 @@
 from pathlib import Path
 
 import torch
-from torch.export import Dim
 
+import torch_pointattn as pa
 from examples import command
-from examples.files import check_new, writing
 from examples.network import GroundNet
+from examples.paths import check_new, writing
 
 
-@torch.no_grad()
 def export(network: GroundNet, path: Path, device: str) -> None:
     """The package takes float32 ``xyz`` and an int64 ``ptr``, and returns the logits."""
     inputs = 20 * torch.rand(100, 3, device=device), torch.tensor([0, 30, 50, 100], device=device)
-    sizes = {0: Dim("points")}, {0: Dim("boundaries", min=3)}
-    program = torch.export.export(network.eval(), inputs, dynamic_shapes=sizes)
     with writing(path) as draft:
-        torch._inductor.aoti_compile_and_package(program, package_path=str(draft))
+        pa.aoti.package(network.eval(), inputs, draft)
 
 
 def main() -> None:

@@ -1,15 +1,13 @@
 """Read scans from LAS, LAZ and .npz files, and write classified copies.
 
-An .npz file holds ``xyz`` and perhaps ``ground``, or several scans as ``NAME_xyz`` and
-``NAME_ground``. In a LAS or LAZ file, ground is class 2.
+An .npz file holds ``xyz`` in metres and perhaps ``ground``, or several scans as ``NAME_xyz`` and
+``NAME_ground``.
 """
 
 import importlib
-import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,51 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from examples.scenes import Scene
+from examples.paths import FileError, blaming, check_new, writing
+from examples.scenes import CHUNK, Scene, centred
 
-CHUNK = 1_000_000  # points
-UNCLASSIFIED, GROUND = 1, 2
 LAS_SUFFIXES = (".las", ".laz")
-
-
-class FileError(Exception):
-    """One line that names a file, and what is wrong with it."""
-
-
-@contextmanager
-def blaming(path: Path, problem: str) -> Iterator[None]:
-    """Turn any error of a file's reader or writer into a FileError."""
-    try:
-        yield
-    except FileError:
-        raise
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror or error}") from None
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise FileError(f"{path} {problem} ({cause or type(error).__name__})") from None
-
-
-def check_new(path: Path) -> None:
-    """Refuse an output that exists or has no folder, before the work begins."""
-    if os.path.lexists(path):
-        raise FileError(f"{path} exists already; name a new file")
-    if not path.parent.is_dir():
-        raise FileError(f"{path}: there is no folder {path.parent}")
-
-
-@contextmanager
-def writing(path: Path, replace: bool = False) -> Iterator[Path]:
-    """Yield a draft's path. The file appears whole, or not at all."""
-    draft = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
-    try:
-        with blaming(path, "cannot be written"):
-            yield draft
-            if not replace:
-                check_new(path)
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def is_las(path: Path) -> bool:
@@ -75,45 +32,12 @@ def is_las(path: Path) -> bool:
     return start == b"LASF"
 
 
-def _laspy(path: Path) -> Any:
+def _las(path: Path) -> Any:
     try:
-        return importlib.import_module("laspy")
-    except ImportError:
-        raise FileError(f"{path} needs laspy; run: pip install 'laspy[lazrs]'") from None
-
-
-def _centred(xyz: np.ndarray, centre: np.ndarray) -> Tensor:
-    """Survey coordinates are too large for float32, so the subtraction is in float64."""
-    return torch.from_numpy(xyz.astype(np.float64) - centre).float()
-
-
-def _check_length(path: Path, header: Any) -> None:
-    """laspy lets a short file pass, also if the cut is in the records after the points."""
-    end, size = header.offset_to_point_data, path.stat().st_size
-    if not header.are_points_compressed:
-        end += header.point_count * header.point_format.size
-    record = header.start_of_first_evlr
-    with path.open("rb") as file:
-        for _ in range(header.number_of_evlrs):
-            if end <= size:
-                file.seek(record + 20)  # where the 60 bytes of its header give its length
-                end = record = record + 60 + int.from_bytes(file.read(8), "little")
-    if size < end:
-        raise FileError(f"{path} is truncated: it has {size} bytes of at least {end}")
-
-
-def _read_las(path: Path) -> Scene:
-    with blaming(path, "is truncated or damaged"), _laspy(path).open(path) as reader:
-        header, chunks, centre = reader.header, [], None
-        _check_length(path, header)
-        for points in reader.chunk_iterator(CHUNK):
-            xyz = np.column_stack([points.x, points.y, points.z])
-            centre = xyz.mean(0) if centre is None else centre
-            ground = torch.from_numpy(np.asarray(points.classification) == GROUND)
-            chunks.append((_centred(xyz, centre), ground))
-    if not chunks:
-        raise FileError(f"{path} holds no points")
-    return Scene(path.stem, *map(torch.cat, zip(*chunks, strict=True)))
+        return importlib.import_module("examples.las")
+    except ImportError as error:
+        remedy = "run: pip install 'laspy[lazrs,pyproj]'"
+        raise FileError(f"{path} needs {error.name}; {remedy}") from None
 
 
 def _prefixes(arrays: Any) -> list[str]:
@@ -132,9 +56,14 @@ def _read_npz(path: Path) -> list[Scene]:
             ground = np.zeros(len(xyz), bool) if ground is None else ground
             if ground.shape != (len(xyz),):
                 raise FileError(f"{path}: {prefix}ground must be ({len(xyz)},), got {ground.shape}")
+            if len(others := ground[~np.isin(ground, (0, 1))]):
+                raise FileError(
+                    f"{path}: {prefix}ground must be true or false, or 1 or 0, got {others[0]}; "
+                    "for LAS class codes, store `codes == 2`"
+                )
             centre, points = xyz.mean(0, np.float64), torch.empty(xyz.shape)
             for i in range(0, len(xyz), CHUNK):
-                points[i : i + CHUNK] = _centred(xyz[i : i + CHUNK], centre)
+                points[i : i + CHUNK] = centred(xyz[i : i + CHUNK], centre)
             scenes.append(Scene(prefix[:-1] or path.stem, points, torch.from_numpy(ground != 0)))
     if not scenes:
         raise FileError(f"{path} holds no array named xyz or NAME_xyz")
@@ -143,7 +72,7 @@ def _read_npz(path: Path) -> list[Scene]:
 
 def read_scenes(path: Path) -> list[Scene]:
     """Return the scans in a file, each near the origin."""
-    scenes = [_read_las(path)] if is_las(path) else _read_npz(path)
+    scenes = [_las(path).read(path)] if is_las(path) else _read_npz(path)
     for scene in scenes:
         if not all(end.isfinite() for end in scene.xyz.aminmax()):
             raise FileError(f"{path}: the coordinates of {scene.name} must be finite")
@@ -156,19 +85,8 @@ def check_output(source: Path, target: Path) -> None:
     check_new(target)
     if target.suffix.lower() not in suffixes:
         raise FileError(f"{target} must end in {' or '.join(suffixes)}, to keep all of {source}")
-
-
-def _write_las(source: Path, target: Path, ground: np.ndarray) -> None:
-    """Other points keep their class, unless that is ground or "never classified"."""
-    laspy = _laspy(source)
-    with laspy.open(source) as reader, laspy.open(target, "w", header=reader.header) as writer:
-        for number, points in enumerate(reader.chunk_iterator(CHUNK)):
-            old = np.asarray(points.classification)
-            others = np.where((old == 0) | (old == GROUND), UNCLASSIFIED, old)
-            points.classification = np.where(ground[number * CHUNK :][:CHUNK], GROUND, others)
-            writer.write_points(points)
-        if reader.header.evlrs:
-            writer.write_evlrs(reader.header.evlrs)
+    if is_las(source):
+        _las(source).check_copy(source, compressed=target.suffix.lower() == ".laz")
 
 
 def _write_npz(source: Path, target: Path, grounds: Sequence[np.ndarray]) -> None:
@@ -190,6 +108,6 @@ def write_classified(source: Path, target: Path, grounds: Sequence[Tensor]) -> N
     check_output(source, target)
     with writing(target) as draft:
         if is_las(source):
-            _write_las(source, draft, grounds[0].numpy())
+            _las(source).write(source, draft, grounds[0].numpy())
         else:
             _write_npz(source, draft, [ground.numpy() for ground in grounds])

@@ -1,4 +1,4 @@
-"""A picture of a scan from above: the truth beside the prediction."""
+"""A picture of a scan from above: the prediction, beside the truth if there is one."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 import torch_pointattn as pa
-from examples.files import writing
+from examples.paths import writing
 from examples.scenes import Scene
 
 PIXELS, GAP = 420, 20  # of a panel's longer side, and around it
@@ -36,7 +36,9 @@ def draw(scene: Scene, predicted: Tensor, path: Path) -> None:
         "Truth: ground in sand, objects in blue": truth.long(),
         f"Prediction: {error} wrong, in red": predicted.long().masked_fill(is_wrong, 2),
     }
-    image = Image.new("RGB", (2 * PIXELS + 3 * GAP, len(point) + 3 * GAP), "white")
+    if not scene.ground.any():
+        panels = {"Prediction: ground in sand, objects in blue": predicted.long()}
+    image = Image.new("RGB", (len(panels) * (PIXELS + GAP) + GAP, len(point) + 3 * GAP), "white")
     for number, (title, classes) in enumerate(panels.items()):
         colours = (palette[classes] * brightness)[point].masked_fill(point[..., None] < 0, 255)
         left = GAP + number * (PIXELS + GAP)

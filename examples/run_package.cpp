@@ -9,6 +9,7 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include <iostream>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -31,17 +32,51 @@ at::Tensor read_points() {
   return (xyz - xyz.mean(0)).to(at::kFloat);  // Survey coordinates are too large for float32.
 }
 
+// A package trusts its inputs, so they are held to the lines that pa.aoti.package has written about
+// them: a name, a type, a device and the sizes, of which only a number is fixed.
+void check_inputs(const std::string& description, const std::vector<at::Tensor>& inputs) {
+  std::istringstream lines(description);
+  size_t count = 0;
+  for (std::string line; std::getline(lines, line); ++count) {
+    if (count >= inputs.size()) continue;
+    const at::Tensor& input = inputs[count];
+    std::istringstream words(line);
+    std::string name, type, device;
+    words >> name >> type >> device;
+    bool fits = type == (input.is_floating_point() ? "float32" : "int64");
+    int64_t axis = 0;
+    for (std::string size; words >> size; ++axis) {
+      const bool is_fixed = size.find_first_not_of("0123456789") == std::string::npos;
+      fits = fits && axis < input.dim() && (!is_fixed || std::stoll(size) == input.size(axis));
+    }
+    if (!fits || axis != input.dim()) {
+      throw std::runtime_error("the package takes other inputs than these points: " + line);
+    }
+  }
+  if (count != inputs.size()) throw std::runtime_error("the package must take xyz and ptr alone");
+}
+
 void run(const std::string& path, const std::string& libraries) {
   using Loader = torch::inductor::AOTIModelPackageLoader;
   const at::Tensor xyz = read_points(), ptr = at::tensor(std::vector<int64_t>{0, xyz.size(0)});
-  const at::Device device(Loader::load_metadata_from_package(path, "model").at("AOTI_DEVICE_KEY"));
+  const auto metadata = Loader::load_metadata_from_package(path, "model");
+  const at::Device device(metadata.at("AOTI_DEVICE_KEY"));
+  // A package that release 0.1.0 exported has no description, and takes just these.
+  if (const auto inputs = metadata.find("torch_pointattn.tensors"); inputs != metadata.end()) {
+    check_inputs(inputs->second, {xyz, ptr});
+  }
   load_library(libraries, "cpu");  // It holds the schemas.
   if (device.is_cuda()) load_library(libraries, "cuda");
 
   const c10::InferenceMode inference;
   Loader package(path);
-  const at::Tensor logits = package.run({xyz.to(device), ptr.to(device)}).at(0).cpu();
-  for (int64_t i = 0; i < logits.size(0); ++i) std::cout << logits.data_ptr<float>()[i] << '\n';
+  const at::Tensor result = package.run({xyz.to(device).contiguous(), ptr.to(device)}).at(0);
+  const at::Tensor logits = result.to(at::kCPU, at::kFloat).reshape({xyz.size(0), -1});
+  const auto rows = logits.accessor<float, 2>();
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    for (int64_t c = 0; c < rows.size(1); ++c) std::cout << (c ? " " : "") << rows[i][c];
+    std::cout << '\n';
+  }
 }
 
 }  // namespace

@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+CHUNK = 1_000_000  # points that a reader converts at a time
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,12 @@ class Scene:
     name: str
     xyz: Tensor  # (N, 3) float32, in metres, near the origin
     ground: Tensor  # (N,) bool; all false where a file has no labels
+    settled: Tensor | None = None  # (N,) bool; which points keep their class, such as water
+
+
+def centred(xyz: np.ndarray, centre: np.ndarray) -> Tensor:
+    """Survey coordinates are too large for float32, so the subtraction is in float64."""
+    return torch.from_numpy(xyz.astype(np.float64) - centre).float()
 
 
 def generate(seed: int, side: float) -> Scene:

@@ -5,6 +5,8 @@ Under torchrun, the processes share each step's crops.
 
 import math
 import os
+import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,9 @@ from tqdm import tqdm
 import torch_pointattn as pa
 from examples import command
 from examples.blocks import Network, thin
-from examples.files import FileError, check_new, read_scenes, writing
+from examples.files import read_scenes
 from examples.network import GroundNet
+from examples.paths import FileError, check_new, writing
 from examples.scenes import Scene
 
 STEPS, BATCH, CROP = 3000, 2, 4096
@@ -69,8 +72,12 @@ def _resume(path: Path, run: dict[str, Any], network: GroundNet, optimizer: Any)
         check_new(path)
         return 0
     state = command.read_checkpoint(path)
-    if others := [key for key in run if state["run"][key] != run[key]]:
+    if others := [key for key in run if state["run"].get(key, run[key]) != run[key]]:
         raise FileError(f"{path} is of a run with other {' and '.join(others)}; name a new file")
+    if unknown := [key for key in run if key not in state["run"]]:
+        print(f"warning: {path} does not record its {' and '.join(unknown)}", file=sys.stderr)
+    if state["step"] == run["steps"]:
+        print(f"{path} has all its {run['steps']} steps already", file=sys.stderr)
     network.load_state_dict(state["network"])
     optimizer.load_state_dict(state["optimizer"])
     return state["step"]
@@ -91,10 +98,16 @@ def train(
     for scene in scenes:
         if not scene.ground.any():
             raise FileError(f"{scene.name} has no point labelled as ground, so it cannot train")
+    if all(scene.ground.all() for scene in scenes):
+        raise FileError(
+            f"every point of {scenes[0].name} is labelled as ground, so it cannot train"
+        )
     torch.manual_seed(0)
     network = GroundNet().to(device)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     run = {"steps": steps, "batch": batch, "scans": [(s.name, len(s.xyz)) for s in scenes]}
+    run["coordinates"] = [zlib.crc32(s.xyz.contiguous().numpy().data) for s in scenes]
+    run["labels"] = [zlib.crc32(s.ground.contiguous().numpy().data) for s in scenes]
     done = _resume(checkpoint, run, network, optimizer)
 
     thinned = ((scene, thin(scene.xyz)[0]) for scene in scenes)

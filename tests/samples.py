@@ -1,16 +1,20 @@
 """The table of samples. Every generic test crosses it with devices and dtypes."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from torch_pointattn import reference
 from torch_pointattn._compare import (
     TOLERANCE,
+    differentiable,
     find_operator,
     find_reference,
     output_and_gradients,
@@ -18,6 +22,7 @@ from torch_pointattn._compare import (
     relative_error,
 )
 from torch_pointattn._inputs import OPERATORS, TERMS, Sizes, draw_arguments
+from torch_pointattn.reference._edge import look_up
 
 GRID = ("grid_bias", "relative_positioning_2d", "relative_positioning_3d", "fuse_all_2d")
 PTR = ("ptr_from_offset", "ptr_from_batch", "batch_from_ptr")
@@ -181,6 +186,9 @@ def _attention_rows():
         "wide_long_rows": dict(queries=3, edges=1200, heads=2, channels=132),
         "wide_plain": dict(terms=(), heads=1, channels=200),
         "many_heads": dict(heads=150, channels=4),
+        "near_keys": dict(queries=3000, edges=70_003, table_rows=64, falloff=0.6),
+        "near_keys_wide": dict(queries=500, edges=9003, table_rows=32, channels=96, falloff=1),
+        "near_keys_bias": dict(queries=900, edges=30_003, falloff=8, terms=("table_bias",)),
         "short_rows": dict(queries=12_000, keys=9000, edges=30_000, heads=12, terms=vectors),
         "middling_rows": dict(queries=6000, edges=36_000, heads=12, channels=8, terms=()),
         "popular_key": dict(order="one_key", queries=2000, keys=900, edges=20_003, missing=True),
@@ -215,6 +223,7 @@ def _window_rows():
         "patches": dict(windows=(128,) * 5, table_rows=33, span=50, terms=bias),
         "large_window": dict(windows=(2, 530), heads=1, table_rows=15),
         "many_heads": dict(heads=150, channels=4),
+        "near_keys": dict(windows=mixed, table_rows=47, falloff=0.6),
         "clamped": dict(windows=mixed, table_rows=8, span=20),
         "wide_plain": dict(windows=mixed, terms=(), heads=1, channels=200),
         "long_bias_table": dict(windows=mixed, table_rows=40_000, heads=1, terms=bias),
@@ -281,6 +290,35 @@ def assert_matches(actual, expected, dtype):
         tolerance = TOLERANCE[dtype] if theirs.is_floating_point() else 0
         error = relative_error(ours, theirs)
         assert error <= tolerance, f"result {position} is off by {error:.2e} of its magnitude"
+
+
+def assert_rows_match(sample, args, grad):
+    """Each row of a table's gradient is within 1e-3 of the summed magnitudes of its own terms."""
+
+    def gradients(function, args):
+        out = function(*args)
+        return torch.autograd.grad(out, differentiable(args), grad.to(out))
+
+    def look_up_for_magnitudes(table, rel):
+        tables.add(table.untyped_storage().data_ptr())
+        terms = look_up(table, rel) + 0
+        terms.register_hook(torch.abs)
+        return terms
+
+    wide, tables = place(args, grad.device, torch.float64), set()
+    with contextlib.ExitStack() as patches:
+        for module in (reference._attention, reference._edge, reference._legacy):
+            patches.enter_context(mock.patch.object(module, "look_up", look_up_for_magnitudes))
+        magnitudes = gradients(sample.formula, wide)
+    results = gradients(sample.function, args), gradients(sample.formula, wide), magnitudes
+    channels = {"dot_prod_with_idx_v3": 2, "attention_step2_with_rel_pos_value_v2": 2}
+    for leaf, ours, exact, bound in zip(differentiable(wide), *results, strict=True):
+        if leaf.untyped_storage().data_ptr() in tables:
+            error, axis = (ours - exact).abs(), channels.get(sample.operator, 3)
+            if leaf.dim() == 4:
+                error, bound = error.amax(axis), bound.amax(axis)
+            assert (error <= 1e-3 * bound).all(), f"{(error / bound).nan_to_num().max():.1e}"
+    assert tables
 
 
 def raises(operator, message):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.scans import room_graph
-from tests.samples import Sample, assert_matches
+from tests.samples import Sample, assert_matches, assert_rows_match
 from torch_pointattn._compare import differentiable, place
 from torch_pointattn._inputs import TERMS, Sizes
 
@@ -59,6 +59,30 @@ def test_uneven_gradients(profile, axes, device, either_mode):
     assert_matches(
         results(ATTENTION.function, args, grad), exact_results(args, grad), torch.float32
     )
+    if device == "cuda":  # whose sums are in fixed point
+        assert_rows_match(ATTENTION, args, grad)
+
+
+@pytest.mark.parametrize("apart", [5, 12, 20, 60])
+def test_rarely_weighted_row_keeps_its_gradient(apart, device, either_mode):
+    rows, pair = 20_000, torch.arange(2, device=device)
+    q, kv = torch.zeros(rows, 1, 16, device=device), torch.zeros(2, 1, 16, device=device)
+    index, table = pair.repeat(rows), q.new_zeros(1, 2, 1, 16).requires_grad_()
+    ptr, bias = 2 * torch.arange(rows + 1, device=device), -apart * index[:, None].float()
+    args = q, kv, kv, ptr, index, index[:, None], None, None, table, None, bias
+    _, grad = results(ATTENTION.function, args, q + 1)
+    expected = rows * (-apart * pair.double()).softmax(0).view(1, 2, 1, 1).expand(grad.shape)
+    torch.testing.assert_close(grad.double(), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("falloff", [0.3, 1])
+def test_head_that_prefers_near_keys_in_a_room(falloff, device, scans):
+    graph = room_graph(scans, device, stage=1 if device == "cuda" else 3)
+    q, k, v, grad = seeded_randn(4, len(graph.ptr) - 1, 3, 16, device=device)
+    tables = 0.02 * seeded_randn(3, 3, 64, 3, 16, device=device)
+    bias = -falloff * (graph.rel - 31.5).norm(dim=1, keepdim=True).expand(-1, 3)
+    args = q, k, v, graph.ptr, graph.index, graph.rel, *tables, None, bias
+    assert_rows_match(ATTENTION, place(args, device, torch.float32), grad)
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])

@@ -1,5 +1,6 @@
 """A machine that cannot build or run the library is told what to do."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -62,6 +63,17 @@ def test_unsuitable_tool(scripts, message, program, headers):
         build_libraries.build()
 
 
+def test_nvcc_calls_the_chosen_compiler(program, headers, tmp_path, monkeypatch):
+    program("launcher", 'echo "$@"')
+    program("nvcc", "echo release 12.4, compute_80")
+    monkeypatch.setenv("CXX", "launcher g++-99")
+    monkeypatch.setattr(build_libraries, "_find_ninja", lambda: "false")
+    with pytest.raises(SystemExit, match="the build failed"):
+        build_libraries.build()
+    host = re.search(r"-ccbin (\S+)", (tmp_path / "objects/build.ninja").read_text())[1]
+    assert subprocess.check_output([host, "-c"], text=True) == "g++-99 -c\n"
+
+
 def test_old_pytorch_at_build_time(tmp_path):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch" / "__init__.py").touch()
@@ -102,6 +114,7 @@ def test_old_pytorch_at_run_time():
         ("", "", "sm_75 sm_80 sm_90 sm_100 sm_120 sm_121 compute_121"),
         ("", "8.6", "sm_86"),
         ("all", "8.6", "sm_75 sm_80 sm_90 sm_100 sm_120 sm_121 compute_121"),
+        ("Volta;Ampere 8.6", "", "sm_80 sm_86 compute_86"),
         ("7.0;8.0 9.0+PTX", "8.6", "sm_80 sm_90 compute_90"),
     ],
 )

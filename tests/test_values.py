@@ -4,7 +4,18 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.samples import DTYPES, EDGE, FLOATING, PTR, TABLE, assert_matches, samples
+from tests.samples import (
+    ATTENTION,
+    DTYPES,
+    EDGE,
+    FLOATING,
+    PTR,
+    TABLE,
+    WINDOWS,
+    assert_matches,
+    assert_rows_match,
+    samples,
+)
 from torch_pointattn._compare import differentiable, output_and_gradients
 
 
@@ -15,6 +26,18 @@ def test_values(sample, device, dtype):
     actual = output_and_gradients(sample.function, args)
     assert {(result.dtype, result.device.type) for result in actual} == {(dtype, device)}
     assert_matches(actual, sample.expected(args), dtype)
+
+
+@samples(
+    *("typical", "many_edges", "one_long_row", "long_rows", "popular_key", "short_rows", "5x7"),
+    *("near_keys", "near_keys_wide", "near_keys_bias", "cubic", "patches", "table_3x257"),
+    *("table_3x64x32", "table_3x128x16", "table_4x32x16", "wide_long_rows"),
+    operators=TABLE + ATTENTION + WINDOWS,
+)
+def test_table_gradients_row_by_row(sample, device, either_mode):
+    args = sample.arguments(device)
+    grad = torch.randn(sample.function(*args).shape, generator=torch.Generator().manual_seed(0))
+    assert_rows_match(sample, args, grad.to(device))
 
 
 @samples(operators=PTR)

@@ -1,6 +1,6 @@
 """Attention for point clouds, as PyTorch operators that compile and export."""
 
-from torch_pointattn import compat, nn  # noqa: F401
+from torch_pointattn import aoti, compat, nn  # noqa: F401
 from torch_pointattn.ops import _flops, _legacy, _vector  # noqa: F401
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
 from torch_pointattn.ops._graph import Graph

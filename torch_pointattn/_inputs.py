@@ -30,6 +30,7 @@ class Sizes:
     rel_dtype: torch.dtype = torch.int32
     terms: tuple[str, ...] = TERMS
     scale: float | None = None
+    falloff: float = 0  # what table_bias takes from a logit for each row away from the middle one
     windows: tuple[int, ...] | None = None  # their sizes; by default a random cut of the queries
     span: int | None = None  # of their coordinates; by default the most that needs no clamping
     reduce: str = "mean"
@@ -117,7 +118,9 @@ def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
 
 
 def _tables(draw: _Draw, s: Sizes) -> list[Tensor | None]:
-    tables = *(draw.table() / 2 for _ in range(3)), draw.floats(s.axes, s.table_rows, s.heads)
+    away = (torch.arange(s.table_rows)[:, None] - s.table_rows // 2).abs()
+    vectors = [draw.table() / 2 for _ in range(3)]
+    tables = *vectors, draw.floats(s.axes, s.table_rows, s.heads) - s.falloff * away
     return [table if name in s.terms else None for name, table in zip(TERMS, tables, strict=False)]
 
 

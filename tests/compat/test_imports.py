@@ -80,6 +80,46 @@ assert lib.kept and lib.mine.kept and apex.kept and apex.contrib.kept and apex.c
     run(tmp_path, "-c", "import sptr, apex.contrib\n" + INSTALL + OLD_LINES + after)
 
 
+OWN_FILES = {
+    "pointops/functions/pointops.py": "from ..utils import helper; own = helper",
+    "pointops/utils.py": "helper = 1",
+    "sptr/__init__.py": "from .mine import own; __version__ = '7'",
+    "sptr/mine.py": "own = 2",
+    "cuda_implementation/layers.py": "own = 3",
+    "pointops2_cuda.py": "own = 4",
+    "lib/pointops2/__init__.py": "own = 5",
+    "lib/pointops2/functions/other.py": "own = 6",
+}
+OWN_LINES = """
+from pointops.functions import pointops as first
+from sptr import own, __version__
+import cuda_implementation.layers, pointops2_cuda, lib.pointops2.functions.other
+assert (first.own, own, cuda_implementation.layers.own, pointops2_cuda.own) == (1, 2, 3, 4)
+assert (lib.pointops2.own, lib.pointops2.functions.other.own, __version__) == (5, 6, "7")
+"""
+
+
+@pytest.mark.parametrize("before", ["", OWN_LINES], ids=["first", "again"])
+def test_own_modules_of_the_same_names_still_import(before, tmp_path):
+    write(tmp_path, OWN_FILES)
+    run(tmp_path, "-c", before + INSTALL + OWN_LINES + OLD_LINES)
+
+
+def test_probe_finds_no_package_that_is_not_there(tmp_path):
+    probes = """
+import importlib.util
+for name in ("apex", "lib", "third_party", "apex.amp", "apex.contrib.xentropy"):
+    try:
+        __import__(name)
+    except ImportError:
+        assert importlib.util.find_spec(name.partition(".")[0]) is None
+    else:
+        raise AssertionError(name)
+from apex.contrib import index_mul_2d
+"""
+    run(tmp_path, "-c", INSTALL + probes + OLD_LINES)
+
+
 @pytest.fixture
 def python(tmp_path):
     """The interpreter of a new environment that borrows our packages."""

@@ -1,21 +1,26 @@
 """Training across an interruption and across processes, and classifying a file."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from examples import train
-from examples.command import read_checkpoint
-from examples.files import FileError, read_scenes
+from examples.command import load_network, read_checkpoint
+from examples.files import read_scenes
+from examples.paths import FileError
+from examples.picture import GAP, PIXELS, draw
 from examples.scenes import generate
-from tests.example.test_files import write_las
+from tests.example.surveys import write_las
 from tests.process import run_python
 from tests.samples import assert_matches
 
 SCENES = [generate(0, 20), generate(1, 33)]
 
 
-def test_training_goes_on_after_an_interruption(tmp_path, monkeypatch):
+def test_training_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
     whole, crop = train.train(SCENES, tmp_path / "whole.pt", "cpu", steps=5), train._crop
 
     def interrupt(scenes, seed):
@@ -28,6 +33,8 @@ def test_training_goes_on_after_an_interruption(tmp_path, monkeypatch):
         patch.setattr(train, "_crop", interrupt)
         train.train(SCENES, tmp_path / "cut.pt", "cpu", steps=5)
     assert read_checkpoint(tmp_path / "cut.pt")["step"] == 2
+    load_network(tmp_path / "cut.pt", "cpu")
+    assert "was cut off at step 2 of 5" in capsys.readouterr().err
     resumed = train.train(SCENES, tmp_path / "cut.pt", "cpu", steps=5)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
 
@@ -39,6 +46,31 @@ def test_no_other_file_is_taken_for_the_checkpoint(tmp_path):
     (tmp_path / "b.pt").write_bytes((tmp_path / "a.pt").read_bytes()[:999])
     with pytest.raises(FileError, match="is no whole checkpoint"):
         train.train(SCENES, tmp_path / "b.pt", "cpu", steps=1)
+
+
+@pytest.mark.parametrize(("field", "name"), [("ground", "labels"), ("xyz", "coordinates")])
+def test_training_notices_changed_data(field, name, tmp_path, capsys):
+    for _ in range(2):
+        train.train(SCENES, tmp_path / "a.pt", "cpu", steps=1)
+    assert "has all its 1 steps already" in capsys.readouterr().err
+    changed = replace(SCENES[1], **{field: getattr(SCENES[1], field).flip(0)})
+    with pytest.raises(FileError, match=f"is of a run with other {name}; name a new file"):
+        train.train([SCENES[0], changed], tmp_path / "a.pt", "cpu", steps=1)
+
+
+@pytest.mark.parametrize("label", [False, True])
+def test_training_needs_both_classes(label, tmp_path):
+    scene = replace(SCENES[0], ground=torch.full_like(SCENES[0].ground, label))
+    with pytest.raises(FileError, match="labelled as ground, so it cannot train"):
+        train.train([scene], tmp_path / "a.pt", "cpu", steps=1)
+
+
+def test_picture_without_labels_shows_the_prediction_alone(tmp_path):
+    unlabelled = replace(SCENES[0], ground=torch.zeros_like(SCENES[0].ground))
+    draw(unlabelled, SCENES[0].ground, tmp_path / "a.png")
+    pixels = np.asarray(Image.open(tmp_path / "a.png")).astype(int)
+    assert pixels.shape[1] == PIXELS + 2 * GAP
+    assert not (pixels[..., 0] > 3 * pixels[..., 1]).any()  # Nothing is marked as wrong.
 
 
 def test_two_processes_find_the_gradients_of_one(tmp_path):

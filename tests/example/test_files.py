@@ -1,62 +1,14 @@
-"""Reading scans, and writing their classified copies."""
+"""Reading .npz files, writing their classified copies, and cutting a scan into blocks."""
 
 import numpy as np
 import pytest
 import torch
 
-from examples import blocks, files
+from examples import blocks
 from examples.demo import isprs_split
-from examples.files import FileError, read_scenes, write_classified
-from examples.scenes import generate
-
-SURVEY = np.array([5e5, 5.4e6, 300])
-WKT = 'PROJCS["WGS 84 / UTM zone 32N"]'
-
-
-def write_las(path, scene, point_format=6):
-    """Its attributes are random bits, and LAS 1.4 has its coordinate system after the points."""
-    laspy = pytest.importorskip("laspy")
-    header = laspy.LasHeader(
-        point_format=point_format, version="1.4" if point_format > 5 else "1.2"
-    )
-    header.offsets, header.scales = SURVEY, [0.001] * 3
-    header.add_extra_dim(laspy.ExtraBytesParams("echo", np.uint16))
-    bits = np.random.default_rng(0).bytes(len(scene.xyz) * header.point_format.size)
-    points = laspy.PackedPointRecord.from_buffer(bytearray(bits), header.point_format)
-    las = laspy.LasData(header, points)
-    las.xyz = scene.xyz.double().numpy() + SURVEY
-    las.classification = np.where(scene.ground, 2, np.resize([0, 1, 6], len(scene.xyz)))
-    system = laspy.vlrs.known.WktCoordinateSystemVlr(WKT)
-    if point_format > 5:
-        las.header.global_encoding.wkt, las.evlrs = True, laspy.vlrs.vlrlist.VLRList([system])
-    else:
-        las.vlrs.append(system)
-    las.write(path)
-    return laspy
-
-
-@pytest.mark.parametrize("point_format", [3, 6])
-@pytest.mark.parametrize(("old", "new"), [("las", "las"), ("laz", "LAS"), ("las", "laz")])
-def test_las_copy_keeps_all_else(old, new, point_format, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "CHUNK", 150)
-    scene, source, target = generate(0, 20), tmp_path / f"a.{old}", tmp_path / f"b.{new}"
-    laspy, before = write_las(source, scene, point_format), source.read_bytes()
-    (read,) = read_scenes(source)
-    torch.testing.assert_close(read.xyz.diff(dim=0), scene.xyz.diff(dim=0), atol=2e-3, rtol=0)
-    assert torch.equal(read.ground, scene.ground)
-
-    ground = scene.ground.roll(1)
-    write_classified(source, target, [ground])
-    assert source.read_bytes() == before
-    assert sorted(tmp_path.iterdir()) == [source, target]
-    a, b = laspy.read(source), laspy.read(target)
-    assert b.header.are_points_compressed == (new == "laz")
-    assert [r.string for r in [*b.vlrs, *(b.evlrs or [])] if hasattr(r, "string")] == [WKT]
-    for field in ("offsets", "scales", "mins", "maxs", "version", "point_format", "creation_date"):
-        assert np.array_equal(getattr(a.header, field), getattr(b.header, field))
-    assert a.header.global_encoding.value == b.header.global_encoding.value
-    a.classification = np.where(ground, 2, np.where(np.array(a.classification) == 6, 6, 1))
-    assert a.points.array.tobytes() == b.points.array.tobytes()
+from examples.files import write_classified
+from examples.paths import FileError
+from tests.example.surveys import SURVEY
 
 
 def arrays(*names, points=4):
@@ -89,6 +41,8 @@ def test_npz_keeps_its_precision_and_its_arrays(tmp_path):
         ({"xyz": np.zeros((4, 2))}, r"xyz must be \(N, 3\) numbers, got \(4, 2\)"),
         (arrays("a", points=0), "a_xyz holds no points"),
         (arrays("a") | {"a_ground": np.zeros(3)}, r"a_ground must be \(4,\), got \(3,\)"),
+        (arrays("a") | {"a_ground": np.array([1, 2, 2, 1])}, "got 2; for LAS class codes"),
+        (arrays("a") | {"a_ground": np.array([0, 1, np.nan, 1])}, "or 1 or 0, got nan"),
         ({"xyz": np.array([[0, 0, 0], [0, np.nan, 0]])}, "coordinates of scan must be finite"),
         (arrays("samp11"), "must hold some of samp11"),
     ],
@@ -101,23 +55,6 @@ def test_bad_file(tmp_path, content, message):
         path.write_bytes(content)
     with pytest.raises(FileError, match=f"^{path}.*{message}.*$"):
         isprs_split(path)
-
-
-@pytest.mark.parametrize("point_format", [3, 6])
-@pytest.mark.parametrize("suffix", ["las", "laz"])
-@pytest.mark.parametrize("kept", [6, 240, 500, 5000, -70, -1])
-def test_truncated_las(kept, suffix, point_format, tmp_path):
-    path = tmp_path / f"scan.{suffix}"
-    write_las(path, generate(0, 20), point_format)
-    path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(FileError, match=f"^{path} is truncated.*$"):
-        read_scenes(path)
-
-
-def test_las_without_points(tmp_path):
-    pytest.importorskip("laspy").create().write(tmp_path / "scan.las")
-    with pytest.raises(FileError, match="holds no points"):
-        read_scenes(tmp_path / "scan.las")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """What all adapters have in common: their errors, their types under autocast, their outputs."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -76,16 +75,6 @@ def with_apply(name: str, function: Callable[..., Any]) -> Any:
     """Return what stands in for an extension's ``autograd.Function``: a class with ``apply``."""
     members = {"apply": staticmethod(function), "__module__": function.__module__}
     return type(name, (), members | {"__doc__": f"``apply`` is ``{function.__name__}``."})
-
-
-def expect(holds: Tensor, complaint: str) -> None:
-    """Check values as the operators do: at once on the CPU, and by an assertion on a GPU."""
-    if torch.compiler.is_compiling() or (
-        holds.is_cuda and os.environ.get("TORCH_POINTATTN_CHECK", "") in ("", "0")
-    ):
-        torch._assert_async(holds.all(), complaint)
-    elif not holds.all():
-        raise BadArgumentError(complaint)
 
 
 _Output = tuple[str, Tensor, Tensor]

@@ -34,37 +34,106 @@ def _is_ours(finder: object) -> bool:
     return getattr(finder, "serves", None) == _PACKAGE
 
 
+def _is_served(name: str) -> bool:
+    """Tell whether an imported name leads to another module than it would without us."""
+    return name == _UNBUILT or getattr(sys.modules.get(name), "__name__", name) != name
+
+
+def _hidden_spec(name: str) -> ModuleSpec | None:
+    """Return what an import would find without us. Its parent has been imported."""
+    parent, path = name.rpartition(".")[0], None
+    if parent:
+        is_served = _is_served(parent)
+        path = _folders(_hidden_spec(parent)) if is_served else sys.modules[parent].__path__
+    others = (f for f in sys.meta_path if not _is_ours(f) and hasattr(f, "find_spec"))
+    return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+
+
+def _folders(spec: ModuleSpec | None) -> list[str]:
+    return list((spec and spec.submodule_search_locations) or ())
+
+
+def _is_wanted(parent: str) -> bool:
+    """Tell whether a parent is being imported on the way to an alias.
+
+    Libraries probe for ``apex`` and then import other parts of it, so it must not seem to be there.
+    Python tells a finder only the parent's name; the whole one is in importlib's frames.
+    """
+    wanted, frame = parent, sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_name == "_find_and_load":
+            name = frame.f_locals["name"]
+            wanted = name if name.startswith(f"{wanted}.") else wanted
+    leads_there = (f"{a}.".startswith(f"{wanted}.") or wanted.startswith(f"{a}.") for a in ALIASES)
+    return "." in wanted and any(leads_there)
+
+
+class _Fallback:
+    """A module's ``__getattr__``. It takes what the module lacks from those that it hides."""
+
+    def __init__(self) -> None:
+        self.hidden: dict[str, ModuleType | None] = {}  # by name; each runs when first asked
+
+    def __call__(self, attribute: str) -> object:
+        for name in self.hidden:
+            if attribute == "__path__" and (folders := _folders(_hidden_spec(name))):
+                return folders
+            is_plain = not attribute.startswith("__") or attribute == "__version__"
+            if is_plain and hasattr(module := self.hidden[name] or self._run(name), attribute):
+                return getattr(module, attribute)
+        raise AttributeError(f"module {next(iter(self.hidden))!r} has no attribute {attribute!r}")
+
+    def _run(self, name: str) -> ModuleType:
+        from importlib.util import module_from_spec
+
+        ours, spec = sys.modules[name], _hidden_spec(name)
+        module = self.hidden[name] = ModuleType(name)
+        try:
+            if spec is not None and spec.loader is not None:
+                module = self.hidden[name] = module_from_spec(spec)
+                spec.loader.exec_module(module)
+        except ImportError:
+            pass  # It is the source of an extension that was never built.
+        finally:
+            sys.modules[name] = ours  # A compiled module enters itself there.
+        return module
+
+
 class _Finder:
-    """Finds the aliases, and empty stand-ins for those of their parents that do not exist."""
+    """Finds the aliases, empty stand-ins for their missing parents, and what they would hide."""
 
     serves = _PACKAGE
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        parent = name.rpartition(".")[0]
         if name in ALIASES:
             return ModuleSpec(name, self, origin=f"{_PACKAGE}.{ALIASES[name]}")  # type: ignore[arg-type]
         if not any(alias.startswith(f"{name}.") for alias in ALIASES):
-            return None
-        others = (f for f in sys.meta_path if not _is_ours(f) and hasattr(f, "find_spec"))
-        real = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if real is not None and name != _UNBUILT:
+            is_below_alias = any(name.startswith(f"{alias}.") for alias in ALIASES)
+            return _hidden_spec(name) if is_below_alias and _is_served(parent) else None
+        real = _hidden_spec(name)
+        if (real and name != _UNBUILT) or not (real or _is_wanted(name)):
             return real
         stand_in = ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        stand_in.submodule_search_locations = list((real and real.submodule_search_locations) or ())
+        stand_in.submodule_search_locations = _folders(real)
         return stand_in
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__
-        if name not in ALIASES:
-            return
-        ours = import_module(f"{_PACKAGE}.{ALIASES[name]}").__name__
-        # With the submodules in place, importing one does not replace a function of its name.
-        for known in _family(ours):
-            sys.modules[name + known.removeprefix(ours)] = sys.modules[known]
+        name, served = module.__name__, {module.__name__: module}
+        if name in ALIASES:
+            ours = import_module(f"{_PACKAGE}.{ALIASES[name]}").__name__
+            # With the submodules in place, importing one does not replace a function of its name.
+            served = {name + own.removeprefix(ours): sys.modules[own] for own in _family(ours)}
+            sys.modules.update(served)
+        for old_name, target in served.items():
+            if _is_served(old_name) and _hidden_spec(old_name) is not None:
+                vars(target).setdefault("__getattr__", _Fallback()).hidden[old_name] = None
 
 
 def _family(name: str) -> list[str]:
@@ -74,8 +143,9 @@ def _family(name: str) -> list[str]:
 def install() -> None:
     """Make ``import pointops`` and the other old lines lead here, from now on and in this process.
 
-    They then win over an installed extension, and over its source folder. All else of ``apex``
-    and ``lib`` stays as it is. Calling this again changes nothing.
+    They then win over an installed extension, and over its source folder, which still supply any
+    module or attribute that we lack. All else of ``apex`` and ``lib`` stays as it is. Calling this
+    again changes nothing.
     """
     sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if not _is_ours(finder))]
     for alias in ALIASES:

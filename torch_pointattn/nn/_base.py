@@ -1,22 +1,46 @@
 """What the layers share: the checks of their arguments, and the parameters of attention."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.ops._arguments import BadArgumentError, check_shape
+from torch_pointattn.ops._arguments import BadArgumentError, check_shape, expect
 
 KINDS = {"table_q": "query", "table_k": "key", "table_v": "value"}
+
+
+def reset_children(module: nn.Module) -> None:
+    """Call ``reset_parameters`` of a module's children, also of those inside containers."""
+    for child in module.children():
+        getattr(child, "reset_parameters", partial(reset_children, child))()
+
+
+def init_table(table: Tensor) -> Tensor:
+    """Fill a position table as the original layers do."""
+    return nn.init.trunc_normal_(table, std=0.02)
+
+
+def agree(given: float, own: float) -> bool:
+    """Compare two lengths, either of which may have been rounded to float32."""
+    return abs(given - own) <= 1e-6 * own
 
 
 class Layer(nn.Module):
     """A module whose errors begin with its name."""
 
+    def reset_parameters(self) -> None:
+        """Draw all parameters anew, those of its parts too."""
+        reset_children(self)
+
     def _require(self, holds: bool, complaint: str) -> None:
         if not holds:
-            raise ValueError(f"{type(self).__name__}: {complaint}")
+            self._refuse(complaint)
+
+    def _refuse(self, complaint: str) -> NoReturn:
+        raise ValueError(f"{type(self).__name__}: {complaint}")
 
     def _require_positive(self, **values: float) -> None:
         for name, value in values.items():
@@ -27,6 +51,10 @@ class Layer(nn.Module):
             check_shape(name, tensor, shape, like)
         except BadArgumentError as error:
             raise RuntimeError(f"{type(self).__name__}: {error}") from None
+
+    def _expect(self, holds: Tensor, complaint: str) -> None:
+        """Check values, without waiting for a GPU."""
+        expect(holds, f"{type(self).__name__}: {complaint}")
 
 
 class Attention(Layer):
@@ -41,17 +69,24 @@ class Attention(Layer):
         self.qkv = nn.Linear(channels, 3 * channels, bias=qkv_bias)
         self.proj = nn.Linear(channels, channels)
 
+    def reset_parameters(self) -> None:
+        """Draw all parameters anew, those of its parts too. A learned ``scale`` is the caller's."""
+        super().reset_parameters()
+        for name, parameter in self.named_parameters(recurse=False):
+            if name.endswith("_table"):
+                init_table(parameter)
+
     def _project(self, feat: Tensor) -> Tensor:
         """Return (N, 3, H, D)."""
         channels = self.proj.in_features
         self._check("feat", feat, ("N", channels), feat)
-        return self.qkv(feat).unflatten(1, (3, self.num_heads, channels // self.num_heads))
+        return torch.unflatten(self.qkv(feat), 1, (3, self.num_heads, channels // self.num_heads))
 
     def _add_tables(self, rows: int, axes: int) -> None:
         """Add the three tables, with the names and the (L, H, D, A) layout of their checkpoints."""
         shape = rows, self.num_heads, self.proj.in_features // self.num_heads, axes
         for kind in KINDS.values():
-            table = nn.init.trunc_normal_(torch.empty(shape), std=0.02)
+            table = init_table(torch.empty(shape))
             self.register_parameter(f"relative_pos_{kind}_table", nn.Parameter(table))
 
     def _tables(self) -> dict[str, Any]:

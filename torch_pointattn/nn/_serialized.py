@@ -3,11 +3,27 @@
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.nn._base import Attention
+from torch_pointattn.nn._base import Attention, init_table
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset, with_row
 from torch_pointattn.ops._window_attention import window_attention
 from torch_pointattn.ops._windows import Windows, positions_in
+
+
+class _PositionBias(nn.Module):
+    """The (A * L, H) table, under the name that it has in checkpoints."""
+
+    def __init__(self, rows: int, num_heads: int) -> None:
+        super().__init__()
+        self.rpe_table = nn.Parameter(torch.empty(3 * rows, num_heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init_table(self.rpe_table)
+
+    def forward(self) -> Tensor:
+        """Return (A, L, H) as a copy, which outlives a parameter that FSDP frees."""
+        return torch.unflatten(self.rpe_table, 0, (3, -1)).clone()
 
 
 class SerializedAttention(Attention):
@@ -48,11 +64,8 @@ class SerializedAttention(Attention):
         super().__init__(channels, num_heads, qkv_bias)
         self._require(patch_size >= 1, f"patch_size must be at least 1, got {patch_size}")
         self.patch_size, self.shrink_patch, self.scale = patch_size, shrink_patch, scale
-        self.rpe = None
-        if enable_rpe:
-            rows = 2 * int((4 * patch_size) ** (1 / 3) * 2) + 1
-            table = nn.init.trunc_normal_(torch.empty(3 * rows, num_heads), std=0.02)
-            self.rpe = nn.ParameterDict({"rpe_table": nn.Parameter(table)})
+        rows = 2 * int((4 * patch_size) ** (1 / 3) * 2) + 1
+        self.rpe = _PositionBias(rows, num_heads) if enable_rpe else None
 
     def forward(
         self, feat: Tensor, grid_coord: Tensor | None, order: Tensor, ptr: Tensor | None
@@ -69,20 +82,24 @@ class SerializedAttention(Attention):
         self._check("order", order, (points,), feat)
         ptr = torch.arange(2, device=feat.device) * points if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
-        position = positions_in(order)
-        slot, source, patches = self._pad(ptr, points)
+        position, cloud = positions_in(order), batch_from_ptr(ptr, points)
+        self._expect(
+            cloud[order] == cloud,
+            "order must list the clouds of ptr one after another; pass ptr to curve_windows",
+        )
+        slot, source, patches = self._pad(ptr.long(), cloud)
 
         point, coords, table = with_row(order, -1)[source], None, None
         if self.rpe is not None:
             self._check("grid_coord", grid_coord, (points, 3), feat)
             assert grid_coord is not None
-            coords, table = grid_coord[point], self.rpe["rpe_table"].unflatten(0, (3, -1))
+            coords, table = grid_coord[point], self.rpe()
         windows = Windows(patches, torch.arange(point.shape[0], device=feat.device), coords)
         q, k, v = group(qkv, point).unbind(1)
         out = window_attention(q, k, v, windows, table_bias=table, scale=self.scale)
         return self.proj(group(out, slot[position]).flatten(1))
 
-    def _pad(self, ptr: Tensor, points: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _pad(self, ptr: Tensor, cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Lay the clouds out in slots, with the borrowed points before each last patch's own.
 
         The number of slots is a bound that the host knows. A spare slot is a patch of its own.
@@ -91,8 +108,7 @@ class SerializedAttention(Attention):
             The slot of each position along the curve, the position in each slot (``points`` in a
             spare one), and the boundaries of the patches, most of them empty.
         """
-        cloud, ptr = batch_from_ptr(ptr, points), ptr.long()
-        sizes = ptr.diff()
+        points, sizes = cloud.shape[0], ptr.diff()
         patch: Tensor | int = self.patch_size
         if self.shrink_patch:
             patch = with_row(sizes.masked_fill(sizes == 0, patch), self.patch_size).min()

@@ -1,10 +1,12 @@
 """The layers between a network's stages. They load the state dicts of Stratified Transformer's."""
 
+import torch
 from torch import Tensor, nn
 
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import interpolate, pool
+from torch_pointattn.ops._ptr import batch_from_ptr
 from torch_pointattn.ops._search import farthest_point_sample, knn
 
 
@@ -48,11 +50,23 @@ class Downsample(Layer):
         """
         self._check("feat", feat, ("N", self.linear.in_features), feat)
         self._check("xyz", xyz, (feat.shape[0], 3), feat)
+        if samples is not None:
+            self._check_samples(*samples, xyz, ptr)
         kept, new_ptr = samples or farthest_point_sample(xyz, ptr, ratio=self.ratio)
         new_xyz, query_ptr = xyz.index_select(0, kept), None if ptr is None else new_ptr
         near, _ = knn(xyz, self.k, ptr, queries=new_xyz, query_ptr=query_ptr)
         pooled = pool(self.linear(self.norm(feat)), Graph.from_neighbors(near), "max")
         return pooled, new_xyz, new_ptr
+
+    def _check_samples(
+        self, kept: Tensor, new_ptr: Tensor, xyz: Tensor, ptr: Tensor | None
+    ) -> None:
+        ptr = torch.arange(2, device=xyz.device) * xyz.shape[0] if ptr is None else ptr
+        self._check("samples[0]", kept, ("S",), xyz)
+        self._check("samples[1]", new_ptr, tuple(ptr.shape), xyz)
+        cloud = batch_from_ptr(new_ptr, kept.shape[0])
+        inside = (kept >= ptr[cloud]) & (kept < ptr[1:][cloud])
+        self._expect(inside, "samples must lie in the clouds that their boundaries give them")
 
 
 class Upsample(Layer):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_pointattn.nn._base import Attention
+from torch_pointattn.nn._base import Attention, agree
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
 from torch_pointattn.ops._partition import stratified_bins
@@ -52,8 +52,19 @@ class StratifiedAttention(Attention):
         ``stratified_graph``. Layers that share a graph save that work if it has ``rel``.
         """
         q, k, v = self._project(feat).unbind(1)
-        if isinstance(graph, Graph) and graph.rel is None:
+        self._require(
+            isinstance(graph, Graph), f"graph must be a Graph, got {type(graph).__name__}"
+        )
+        if graph.rel is None or xyz is not None:
             self._check("xyz", xyz, (feat.shape[0], 3), feat)
+        if graph.rel is not None and graph.settings is not None:
+            extent, step = graph.settings["extent"], graph.settings["step"]
+            if not (agree(extent, 2 * self.window_size) and agree(step, self.quant_size)):
+                self._refuse(
+                    f"graph must have bins of step {self.quant_size} over an extent of "
+                    f"{2 * self.window_size}, twice window_size, got {step} and {extent}"
+                )
+        if graph.rel is None:
             rel = stratified_bins(xyz, graph.ptr, graph.index, self.window_size, self.quant_size)
             graph = Graph(graph.ptr, graph.index, rel)
         out = neighbor_attention(q, k, v, graph, scale=self.scale, **self._tables())

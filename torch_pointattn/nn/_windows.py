@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.nn._base import KINDS, Attention
+from torch_pointattn.nn._base import KINDS, Attention, agree
 from torch_pointattn.ops._partition import voxel_windows
 from torch_pointattn.ops._ptr import ptr_from_batch, with_row
 from torch_pointattn.ops._window_attention import window_attention
@@ -57,6 +57,7 @@ class WindowAttention(Attention):
             fits = 1 <= len(window_size) <= 9 and all(type(n) is int and n > 0 for n in window_size)
             self._require(fits, f"window_size must be 1 to 9 positive ints, got {window_size}")
             self._require(quant_size is None, f"a grid takes no quant_size, got {quant_size}")
+            self._require(not batch_origin, "a grid takes no batch_origin, got True")
             self.window_size, self.bins = tuple(window_size), max(window_size)
         else:
             self._require(quant_size is not None, "cubic windows need a quant_size, got None")
@@ -95,13 +96,37 @@ class WindowAttention(Attention):
         """
         if windows is not None:
             self._require(xyz is None and ptr is None, "give either xyz and ptr, or windows")
-        elif self.quant_size is None and xyz is None:
+            if isinstance(windows, Windows) and windows.settings is not None:
+                self._check_settings(windows.settings)
+        elif self.quant_size is None:
+            self._require(xyz is None and ptr is None, "a layer for grids takes no xyz or ptr")
             self._check("feat", feat, ("B", *["?"] * len(self.window_size), "C"), feat)
-            return self(feat.flatten(0, -2), windows=self._tile(feat)).view(feat.shape)
+            return self._attend(feat.flatten(0, -2), self._tile(feat)).view(feat.shape)
         else:
             self._check("xyz", xyz, (feat.shape[0], 3), feat)
             assert xyz is not None
             windows = self.partition(xyz, ptr)
+        return self._attend(feat, windows)
+
+    def _check_settings(self, settings: dict[str, Any]) -> None:
+        """Windows may be smaller than the layer's own, but their bins must be as wide."""
+        bins, sizes = settings["bins"], settings.get("size")
+        if any(count > self.bins for count in bins):
+            self._refuse(f"windows must have at most {self.bins} bins along an axis, got {bins}")
+        if sizes is None or self.quant_size is None:
+            return
+        width = self.window_size / self.bins
+        if not all(agree(sizes[a % len(sizes)] / bins[a % len(bins)], width) for a in range(3)):
+            self._refuse(
+                f"windows must have bins as wide as {self.bins} to a size of {self.window_size}, "
+                f"got {bins} to {sizes}; see partition"
+            )
+        if self.shift and settings["shift"] == 0:
+            self._refuse("windows must be shifted as the layer is, got shift=0; see partition")
+        if self.batch_origin and not settings["has_origin"]:
+            self._refuse("windows must have an origin for batch_origin, got None; see partition")
+
+    def _attend(self, feat: Tensor, windows: Windows) -> Tensor:
         q, k, v = self._project(feat).unbind(1)
         out = window_attention(q, k, v, windows, scale=self.scale, **self._tables())
         return self.proj(out.flatten(1))

@@ -1,5 +1,6 @@
 """Checks for what is composed of our operators, so that errors name the caller's arguments."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torch_pointattn._torch_internals import assert_on_device
 from torch_pointattn.ops._ptr import batch_from_ptr
 from torch_pointattn.ops._registration import ops
 
@@ -72,6 +74,32 @@ def check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor)
     if not tensor.is_floating_point():
         dtype = str(tensor.dtype).removeprefix("torch.")
         raise BadArgumentError(f"{name} must be floating point, got {dtype}")
+
+
+def expect(holds: Tensor, complaint: str) -> None:
+    """Check values as the operators do: at once on the CPU, and by an assertion on a GPU."""
+    on_host = holds.is_cpu or os.environ.get("TORCH_POINTATTN_CHECK", "") not in ("", "0")
+    if torch.compiler.is_compiling() or not on_host:
+        assert_on_device(holds.all(), complaint)
+    elif not holds.all():
+        raise BadArgumentError(complaint)
+
+
+def constant(caller: str, name: str, value: Any) -> Any:
+    """Return a length or share as a Python number. No result has a gradient in it."""
+    if value is None or isinstance(value, (int, float)):
+        return value
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise RuntimeError(
+            f"{caller}: {name} must be a constant, got a tensor that requires a gradient; "
+            "detach it, since the result has no gradient in it"
+        )
+    return value.item() if hasattr(value, "item") else value
+
+
+def constants(caller: str, **values: Any) -> list[Any]:
+    """Do ``constant`` for each."""
+    return [constant(caller, name, value) for name, value in values.items()]
 
 
 def axes_first(name: str, table: Tensor, features: Tensor) -> Tensor:

@@ -98,6 +98,15 @@ def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(*q.shape[:2], 2, dtype=wide), rest
 
 
+def fold_scale(caller: str, q: Tensor, scale: Tensor | float | None) -> tuple[Tensor, float | None]:
+    """Multiply ``q`` by a scale that is a tensor, which so gets its gradient and is not read."""
+    if not isinstance(scale, Tensor):
+        return q, scale
+    if scale.numel() != 1:
+        raise RuntimeError(f"{caller}: scale must be one number, got shape {tuple(scale.shape)}")
+    return q * scale.reshape(()), 1.0
+
+
 def register_attention(forward: OpOverload, backward: OpOverload, edges: _Edges) -> None:
     """Register an operator and its backward; ``edges`` turns its arguments into a graph."""
     rules = _Rules(forward, backward, edges)

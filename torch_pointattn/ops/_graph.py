@@ -1,12 +1,12 @@
 """The neighbour graph that ``neighbor_attention`` takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from torch_pointattn.ops._ptr import ptr_from_batch
-from torch_pointattn.ops._structure import moved, publish
+from torch_pointattn.ops._structure import Settings, moved, publish
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,15 +20,19 @@ class Graph:
         index: ``(E,)``, int32 or int64; each edge's key, or -1 for no neighbour.
         rel: ``(E, A)``, uint8, int32 or int64; each edge's table row on each axis. Only tables
             need it.
+        settings: the ``extent`` and ``step`` of the bins, if one of our functions made ``rel``.
     """
 
     ptr: Tensor
     index: Tensor
     rel: Tensor | None = None
+    settings: Settings = field(default=None, kw_only=True)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Graph":
         """Return the graph with its tensors on ``device``."""
-        return Graph(*moved(device, non_blocking, self.ptr, self.index, self.rel))
+        return Graph(
+            *moved(device, non_blocking, self.ptr, self.index, self.rel), settings=self.settings
+        )
 
     @staticmethod
     def from_neighbors(index: Tensor, *, rel: Tensor | None = None) -> "Graph":

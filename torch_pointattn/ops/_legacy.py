@@ -190,7 +190,8 @@ def _fuse_all_2d(
     parameters = torch.cat([rh, rw, torch.stack([uk, uh, uw], 1)], 1)
     wide = parameters.to(torch.promote_types(parameters.dtype, torch.float32))
     head = torch.arange(q.shape[0], device=q.device) % num_heads
-    rh, rw, uk, uh, uw = wide.index_select(0, head).to(q.dtype).split([*spans, 1, 1, 1], 1)
+    of_entries = wide.index_select(0, head).to(q.dtype)
+    rh, rw, uk, uh, uw = of_entries.split_with_sizes([*spans, 1, 1, 1], 1)
     rel = [(q + uh) @ rh.mT, (q + uw) @ rw.mT]
     names = {"mask": "m", **_GRIDS_2D}
     return call(ops._grid_logits, names, q + uk, k, rel, [h_q, w_q], [h_k, w_k], m)

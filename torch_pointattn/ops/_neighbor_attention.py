@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_pointattn.ops._attention_rules import register_attention
+from torch_pointattn.ops._attention_rules import fold_scale, register_attention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 
@@ -20,7 +20,7 @@ def neighbor_attention(
     table_v: Tensor | None = None,
     table_bias: Tensor | None = None,
     bias: Tensor | None = None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
 ) -> Tensor:
     """Let each query attend to its neighbours, storing nothing per edge.
 
@@ -42,7 +42,7 @@ def neighbor_attention(
         table_v: ``(A, L, H, D)``.
         table_bias: ``(A, L, H)``.
         bias: ``(E, H)``, in the order of ``graph.index``; -inf hides an edge.
-        scale: by default ``D ** -0.5``.
+        scale: by default ``D ** -0.5``. A tensor of one element gets its gradient.
 
     Returns:
         ``(N, H, D)``; zeros for a query with no key, or only logits of -inf. Differentiable in
@@ -60,6 +60,7 @@ def neighbor_attention(
             "see Graph.from_neighbors and Graph.from_edges"
         )
     tables = table_q, table_k, table_v, table_bias
+    q, scale = fold_scale("neighbor_attention", q, scale)
     return _attention(q, k, v, graph.ptr, graph.index, graph.rel, *tables, bias, scale)[0]
 
 

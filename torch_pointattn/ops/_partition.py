@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn.ops._arguments import constant, constants
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._search import is_sequence, on_device
@@ -52,9 +53,13 @@ def voxel_windows(
         >>> windows.ptr.tolist(), windows.order.tolist(), windows.coords[:, 0].tolist()
         ([0, 2, 3], [0, 2, 1], [0, 2, 3])
     """
-    rows = None if bins is None else _per_axis(bins)
-    *groups, coords = _voxel_windows(xyz, _per_axis(size), ptr, shift, rows, _origin(origin, xyz))
-    return Windows(groups[0], groups[1], None if bins is None else coords)
+    sizes, shift = _per_axis("size", size), constant("voxel_windows", "shift", shift)
+    rows = None if bins is None else _per_axis("bins", bins)
+    *groups, coords = _voxel_windows(xyz, sizes, ptr, shift, rows, _origin(origin, xyz))
+    if rows is None:
+        return Windows(groups[0], groups[1])
+    settings = {"size": sizes, "bins": rows, "shift": shift, "has_origin": origin is not None}
+    return Windows(groups[0], groups[1], coords, settings=settings)
 
 
 def curve_windows(
@@ -89,6 +94,7 @@ def curve_windows(
         >>> windows.ptr.tolist(), windows.order.tolist()
         ([0, 2, 3], [1, 2, 0])
     """
+    voxel = constant("curve_windows", "voxel", voxel)
     return Windows(*_curve_windows(xyz, voxel, size, ptr, curve, depth))
 
 
@@ -124,8 +130,11 @@ def stratified_graph(
         >>> graph.ptr.tolist(), graph.index.tolist()
         ([0, 2, 4, 6], [0, 1, 0, 1, 1, 2])
     """
+    size, shift, step = constants("stratified_graph", size=size, shift=shift, step=step)
     *groups, rel = _stratified_graph(xyz, size, samples, ptr, shift, step, _origin(origin, xyz))
-    return Graph(groups[0], groups[1], None if step is None else rel)
+    if step is None:
+        return Graph(groups[0], groups[1])
+    return Graph(groups[0], groups[1], rel, settings={"extent": 2 * size, "step": step})
 
 
 def relative_bins(
@@ -152,12 +161,13 @@ def relative_bins(
     """
     if not isinstance(graph, Graph):
         raise RuntimeError(f"relative_bins: graph must be a Graph, got {type(graph).__name__}")
+    extent, step = constants("relative_bins", extent=extent, step=step)
     rel = _relative_bins(xyz, graph.ptr, graph.index, extent, step, queries)
-    return Graph(graph.ptr, graph.index, rel)
+    return Graph(graph.ptr, graph.index, rel, settings={"extent": extent, "step": step})
 
 
-def _per_axis(value: Any) -> list[Any]:
-    return list(value) if is_sequence(value) else [value]
+def _per_axis(name: str, value: Any) -> list[Any]:
+    return [constant("voxel_windows", name, x) for x in (value if is_sequence(value) else [value])]
 
 
 def _origin(origin: _Origin, xyz: Tensor) -> Tensor | None:
@@ -212,5 +222,5 @@ register(
     fake=lambda xyz, order, *_: xyz.new_empty(
         order.shape[0], 3, dtype=torch.promote_types(xyz.dtype, torch.float32)
     ),
-    needs_host=True,
+    on_host=["window_size", "quant_size"],
 )

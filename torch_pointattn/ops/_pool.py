@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import differ
+from torch_pointattn.ops._arguments import differ, expect
 from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot
 from torch_pointattn.ops._graph import Graph
@@ -59,6 +59,9 @@ def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
     if isinstance(groups, Graph):
         return _pool(x, groups.ptr, groups.index, reduce)[0]
     _check_rows("pool", x, groups.order.numel(), "point")
+    window = window_of_points(groups.ptr, groups.order)  # It checks that no point comes twice.
+    if torch.compiler.is_compiling():  # which would drop a call whose result is not used
+        expect(window >= 0, "pool: order must be a permutation")
     return _pool(x, groups.ptr, groups.order, reduce)[0]
 
 

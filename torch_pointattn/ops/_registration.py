@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
 from torch_pointattn._libraries import HAS_CUDA
+from torch_pointattn._torch_internals import pin_traced_floats
 from torch_pointattn.ops._autograd import Derivatives, autograd_kernel
 
 ops: Any = torch.ops.torch_pointattn
@@ -24,6 +25,7 @@ def register(
     derivatives: Derivatives | None = None,
     features: Collection[str] = (),
     needs_host: bool = False,
+    on_host: Collection[str] = (),
 ) -> None:
     """Register everything but the kernels.
 
@@ -32,11 +34,12 @@ def register(
         fake: gives its outputs' shapes and dtypes, without branching on a count.
         derivatives: its rules, unless its outputs are integers.
         features: the arguments that autocast casts; tables and coordinates are not among them.
-        needs_host: whether it may wait for a size, or reads a tensor on the CPU.
+        needs_host: whether it may wait for a size.
+        on_host: the tensors that it reads on the CPU, wherever the others are.
     """
-    if needs_host:
+    if needs_host or on_host:
         fake = partial(_fake_without_cuda_graphs, op, fake)
-    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_fake(op, partial(_checked_fake, op, fake, on_host), lib=library)
     torch.library.register_vmap(op, partial(_loop_over_batch, op), lib=library)
     if derivatives is None:
         library.impl(op, torch.library.fallthrough_kernel, "Autograd")
@@ -47,6 +50,27 @@ def register(
             _register_autocast(op, features, device)
     if not HAS_CUDA:
         library.impl(op, partial(_refuse_cuda, op), "CUDA")
+
+
+def _checked_fake(
+    op: OpOverload, fake: Callable[..., Any], on_host: Collection[str], *args: Any
+) -> Any:
+    """One meta tensor sends a whole call here, whose result would pass for a computed one."""
+    pin_traced_floats()
+    tensors = [
+        (argument.name, tensor)
+        for argument, value in zip(op._schema.arguments, args, strict=False)
+        for tensor in (value if isinstance(value, list) else [value])
+        if isinstance(tensor, Tensor) and argument.name not in on_host
+    ]
+    (lead_name, lead), *others = tensors
+    for name, tensor in others:
+        if tensor.device != lead.device:
+            raise RuntimeError(
+                f"{op._opname}: {name} must be on {lead.device} like {lead_name}, "
+                f"got {tensor.device}"
+            )
+    return fake(*args)
 
 
 def _fake_without_cuda_graphs(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:

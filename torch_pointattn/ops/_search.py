@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn.ops._arguments import constant
 from torch_pointattn.ops._registration import ops, register
 
 _knn = ops.knn.default
@@ -43,7 +44,7 @@ def knn(
         >>> index.tolist(), distance.tolist()
         ([[0, 2], [1, -1], [2, 0]], [[0.0, 1.0], [0.0, inf], [0.0, 1.0]])
     """
-    return _knn(xyz, k, ptr, queries, query_ptr, radius)
+    return _knn(xyz, k, ptr, queries, query_ptr, constant("knn", "radius", radius))
 
 
 def farthest_point_sample(
@@ -72,6 +73,7 @@ def farthest_point_sample(
         >>> [part.tolist() for part in farthest_point_sample(xyz, ratio=0.75)]
         [[0, 2, 3], [0, 3]]
     """
+    ratio = constant("farthest_point_sample", "ratio", ratio)
     if is_sequence(count) and not isinstance(count, Tensor):
         count = on_device(count, xyz, None)
         count = count if count.numel() else count.long()  # An empty list comes as floats.

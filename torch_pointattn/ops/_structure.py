@@ -1,16 +1,24 @@
 """What ``Graph`` and ``Windows`` share."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_pointattn._torch_internals import register_tensor_fields
+
+# The arguments that gave a structure its bins, by name, so that a layer can compare its own. They
+# are no part of a traced program's inputs.
+Settings = dict[str, Any] | None
 
 
 def publish(structure: type) -> None:
     """Let a structure pass through export and ``torch.load``, under a name that never changes."""
     structure.__module__ = "torch_pointattn"
     name = f"torch_pointattn.{structure.__name__}"
-    torch.export.register_dataclass(structure, serialized_type_name=name)
+    *tensors, settings = (field.name for field in dataclasses.fields(structure))
+    register_tensor_fields(structure, name, tensors, settings)
     torch.serialization.add_safe_globals([structure])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._attention_rules import register_attention
+from torch_pointattn.ops._attention_rules import fold_scale, register_attention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 from torch_pointattn.ops._windows import Windows
@@ -24,7 +24,7 @@ def window_attention(
     table_k: Tensor | None = None,
     table_v: Tensor | None = None,
     table_bias: Tensor | None = None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
 ) -> Tensor:
     """Let each point attend to its whole window, without listing the pairs.
 
@@ -46,7 +46,7 @@ def window_attention(
         table_k: ``(A, L, H, D)``.
         table_v: ``(A, L, H, D)``.
         table_bias: ``(A, L, H)``; -inf hides a pair.
-        scale: by default ``D ** -0.5``.
+        scale: by default ``D ** -0.5``. A tensor of one element gets its gradient.
 
     Returns:
         ``(N, H, D)``, in the order of ``q``; differentiable in every floating argument.
@@ -63,6 +63,7 @@ def window_attention(
             "see voxel_windows, curve_windows and Windows.grid"
         )
     tables = table_q, table_k, table_v, table_bias
+    q, scale = fold_scale("window_attention", q, scale)
     return _attention(q, k, v, windows.ptr, windows.order, windows.coords, *tables, scale)[0]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch_pointattn._libraries import free_host_bytes
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
 from torch_pointattn.ops._registration import ops, register
-from torch_pointattn.ops._structure import moved, publish
+from torch_pointattn.ops._structure import Settings, moved, publish
 
 window_of_points = ops._window_of_points.default
 
@@ -24,11 +24,14 @@ class Windows:
         ptr: ``(W + 1,)``, int32 or int64; rises from 0 to ``N``.
         order: ``(N,)``, int32 or int64; a permutation of the points.
         coords: ``(N, A)``, integer; each point's place on each axis, in the points' own order.
+        settings: the ``bins`` along each axis, if ``voxel_windows`` or ``grid`` made ``coords``.
+            The former adds ``size``, ``shift`` and ``has_origin``.
     """
 
     ptr: Tensor
     order: Tensor
     coords: Tensor | None = None
+    settings: Settings = field(default=None, kw_only=True)
 
     @staticmethod
     def grid(
@@ -56,13 +59,14 @@ class Windows:
             )
         order = torch.arange(batch_size * cells, dtype=torch.int32, device=device)
         coords = [order // math.prod(shape[a + 1 :]) % shape[a] for a in range(len(shape))]
-        return Windows(
-            torch.arange(batch_size + 1, device=device) * cells, order, torch.stack(coords, 1)
-        )
+        ptr = torch.arange(batch_size + 1, device=device) * cells
+        return Windows(ptr, order, torch.stack(coords, 1), settings={"bins": tuple(shape)})
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Windows":
         """Return the windows with their tensors on ``device``."""
-        return Windows(*moved(device, non_blocking, self.ptr, self.order, self.coords))
+        return Windows(
+            *moved(device, non_blocking, self.ptr, self.order, self.coords), settings=self.settings
+        )
 
     def to_graph(self) -> Graph:
         """List the pairs: each point attends to its whole window. This waits for the device once.

@@ -27,9 +27,12 @@ int Launcher::attribute(cudaDeviceAttr name) const {
   return value;
 }
 
+void Launcher::zero(void* memory, size_t bytes) const {
+  if (bytes > 0) check_cuda(cudaMemsetAsync(memory, 0, bytes, stream_));
+}
+
 void Launcher::zero(const Tensor& tensor) const {
-  const size_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes > 0) check_cuda(cudaMemsetAsync(tensor.mutable_data_ptr(), 0, bytes, stream_));
+  zero(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
 }
 
 }  // namespace pointattn

@@ -24,6 +24,7 @@ class Launcher {
   cudaStream_t stream() const { return stream_; }
   int attribute(cudaDeviceAttr name) const;
   int most_shared_bytes() const { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+  void zero(void* memory, size_t bytes) const;
   void zero(const Tensor& tensor) const;
 
   // Does nothing for zero blocks.
@@ -43,8 +44,9 @@ class Launcher {
                    Parameter argument) const {
     if (blocks == 0) return;
     void* arguments[] = {&argument};
-    check_cuda(cudaLaunchCooperativeKernel(kernel, static_cast<unsigned>(blocks), threads,
-                                           arguments, 0, stream_));
+    check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel),
+                                           static_cast<unsigned>(blocks), threads, arguments, 0,
+                                           stream_));
   }
 
   // How many blocks of a kernel the whole GPU runs at once.

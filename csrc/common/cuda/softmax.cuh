@@ -32,7 +32,7 @@ __device__ __forceinline__ double exp_nonpositive(double x) {
   return exp(x);
 }
 
-// 1 / sum for a sum of powers, which is 0 for a row without keys and otherwise at least 1.
+// 1 / sum, or 0 for the sum of a row without keys. Both must be normal numbers.
 template <typename A>
 __device__ __forceinline__ A normaliser(A sum) {
   if constexpr (std::is_same_v<A, float>) {

@@ -26,7 +26,8 @@ struct Backward {
   Scalars<T> grad_bias;
   RowState<Acc<T>>* states;  // for key_backward, or null
   TableTotals<Acc<T>> totals;
-  int lists_offset;  // in shared memory; 0 for no KeyLists
+  SumWindow window;
+  bool is_listed;  // whether KeyLists take the shared memory
 };
 
 // `grad` and `out` are the thread's own channels of the row.
@@ -58,13 +59,14 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
   constexpr int V = kSumWidth<T>;
   const Place place(problem, sweep, std::type_identity<Tables>{});
   Tables tables(problem, place);
-  TableSums<T, Tables> sums(problem, place, pass.totals,
-                            dynamic_shared() + Tables::shared_bytes(problem, blockDim.x));
+  TableSums<T, Tables, kBackwardThreads<Tables>> sums(
+      problem, place, pass.totals, pass.window,
+      dynamic_shared() + Tables::shared_bytes(problem, blockDim.x));
   const Column<T, V> keys(problem.k, place.offset), values(problem.v, place.offset);
 
   const KeyAdder<A, V> key_adder(pass.key_sums, place.offset);
-  KeyLists<T> lists(place, key_adder, dynamic_shared() + pass.lists_offset);
-  const bool listed = !Tables::kAny && pass.lists_offset > 0;
+  KeyLists<T> lists(place, key_adder, dynamic_shared());
+  const bool listed = !Tables::kAny && pass.is_listed;
   int valid = true;
   sums.sweep(sweep, [&](const Task& task, bool tables_only) {
     const int row = task.row;
@@ -76,7 +78,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
     const auto load_batch = [&](int first) {
       const int64_t edge = task.begin + first + task.slot;
       bool used = first + task.slot < task.count;
-      if (!Tables::kStaged && pass.totals.window.first > 0) used = used && sums.concerns(edge);
+      if (!Tables::kStaged && pass.window.first > 0) used = used && sums.concerns(edge);
       return load_edge(problem, place, tables, problem.index, edge, edge, used, valid);
     };
     prefetch_edges(problem, task);
@@ -95,6 +97,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
     for (int first = 0; first < task.longest;) {
       const int count = task.count - first;
       A own_weight = 0, own_grad = 0;
+      unsigned unsummed = 0;  // a bit for each step whose table terms were too large
       const auto take = [&](int step, int key, Channels<T> k, Channels<T> v) {
         const auto rows = tables.of_step(place, step);
         const auto terms =
@@ -109,11 +112,23 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
         if (!listed && !tables_only) {
           key_adder.add(key, terms.query * edge.logit_grad, grad * edge.weight);
         }
-        sums.add(tables, rows, {edge.logit_grad, edge.logit_grad, edge.weight},
-                 {cell_q, k, cell_grad});
+        if (!sums.try_add(tables, rows, {edge.logit_grad, edge.logit_grad, edge.weight},
+                          {cell_q, sums.in_cell_order(k), cell_grad})) {
+          unsummed |= 1u << step;
+        }
       };
       for_steps<Tables::kComplete || !Tables::kAny ? 4 : 2, !Tables::kAny>(
           place, task, first, own.point, keys, values, take);
+#pragma unroll 1
+      for (int step = 0; Tables::kAny && __any_sync(kAllLanes, unsummed); ++step, unsummed >>= 1) {
+        const auto rows = tables.of_step(place, step);
+        const int key = place.of_step(own.point, step);
+        const A weight = place.of_step(own_weight, step),
+                logit_grad = place.of_step(own_grad, step);
+        if (unsummed % 2 == 0) continue;
+        sums.add_slowly(tables, rows, step,
+                        {q * logit_grad, widen(keys[key]) * logit_grad, grad * weight});
+      }
 
       const int64_t edge = task.begin + first + task.slot;
       if (pass.grad_bias && task.slot < count && place.tile == 0 && !tables_only) {
@@ -146,59 +161,58 @@ struct Call {
   bool clustered;
 };
 
-// Sweeps once for each window of the table sums.
+// Probes the sizes of the tables' terms, and then sweeps once for each window of their sums.
 template <typename Tables, typename T>
 void launch_backward(const Call& call, const Problem<T>& problem) {
   using A = Acc<T>;
-  using Sums = TableSums<T, Tables>;
+  using Sums = TableSums<T, Tables, kBackwardThreads<Tables>>;
   const Launcher& launch = call.launch;
   constexpr int threads = kBackwardThreads<Tables>;
+  Arena arena(call.grad);
+  const auto totals = new_table_totals<A>(launch, arena, call.attention, call.grads, call.ordered);
   int bytes = Tables::shared_bytes(problem, threads);
-  SumWindow window = Sums::first_window(problem, call.grads, launch.most_shared_bytes() - bytes);
-  bytes += Sums::shared_bytes(window);
+  const SumWindow window =
+      Sums::first_window(problem, call.grads, launch.most_shared_bytes() - bytes);
   const bool listed = !Tables::kAny && call.clustered && !call.ordered && window.rows == 0 &&
                       (call.grads.k || call.grads.v);
-  const int lists_offset =
-      listed ? std::exchange(bytes, bytes + threads / kWarp * KeyLists<T>::kWarpBytes) : 0;
+  bytes += listed ? threads / kWarp * KeyLists<T>::kWarpBytes
+                  : Sums::shared_bytes(window, totals.vectors);
 
   const auto kernel = backward_kernel<T, Tables>;
   const Sweep sweep(launch, problem, call.segments, kernel, threads, bytes,
                     listed ? KeyLists<T>::chained_rows(problem) : 1);
-  if (call.ordered) window.copies = sweep.shares;
-  const auto is_wide = [](const auto& table) { return table && table->element_size() > 2; };
-  const SumPrecision precision =
-      std::ranges::any_of(call.grads.tables, is_wide) ? kFineSums : kCoarseSums;
-  const float block_edges =
-      std::min<float>(precision.epoch_edges, call.segments.edges / sweep.shares);
+  Backward<T> pass = {
+      .grad = rows_of<T>(call.grad),
+      .out = rows_of<T>(call.result.out),
+      .rest = rows_of<T>(call.result.rest),
+      .stats = input_data<Stats<A>>(call.result.stats),
+      .grad_q = RowWriter<T>(call.grad_q),
+      .key_sums = call.key_sums.view<A>(),
+      .grad_bias = Scalars<T>(call.grads.bias),
+      .states = call.states ? output_data<RowState<A>>(*call.states) : nullptr,
+      .totals = totals,
+      .window = window,
+      .is_listed = listed,
+  };
+  if (window.rows > 0) {
+    pass.window.is_probe = true;
+    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep.sample(), pass);
+    choose_scales(launch, totals, Sums::mean_units(window));
+    pass.window.is_probe = false;
+  }
   do {
-    const int width = window.vectors * problem.channels + 1;
-    const Tensor sums =
-        empty(call.result.stats, {window.copies, window.rows, problem.heads, width});
-    launch.zero(sums);
-    const Backward<T> pass = {
-        .grad = rows_of<T>(call.grad),
-        .out = rows_of<T>(call.result.out),
-        .rest = rows_of<T>(call.result.rest),
-        .stats = input_data<Stats<A>>(call.result.stats),
-        .grad_q = RowWriter<T>(call.grad_q),
-        .key_sums = call.key_sums.view<A>(),
-        .grad_bias = Scalars<T>(call.grads.bias),
-        .states = call.states ? output_data<RowState<A>>(*call.states) : nullptr,
-        .totals = {window, output_data<A>(sums), precision, block_edges},
-        .lists_offset = lists_offset,
-    };
     launch(kernel, sweep.blocks(), threads, bytes, problem, sweep, pass);
-    store_table_grads(launch, call.attention, window, sums, call.grads);
-    window.first += window.rows;
-    window.rows = std::min(window.rows, problem.table_rows - window.first);
-  } while (window.rows > 0);
+    pass.window.first += pass.window.rows;
+    pass.window.rows = std::min(window.rows, totals.rows - pass.window.first);
+  } while (pass.window.rows > 0);
+  store_table_grads<T>(launch, totals, call.grads);
 }
 
 // The shared memory that staged tables may take, and still leave room for all their sums.
 int64_t room_for_tables(const Call& call) {
-  using Sums = TableSums<float, StagedTables<float, float>>;
+  using Sums = TableSums<float, StagedTables<float, float>, kThreads>;
   const SumWindow whole = Sums::first_window(Problem<float>(call.attention), call.grads, INT64_MAX);
-  return call.launch.most_shared_bytes() - Sums::shared_bytes(whole);
+  return call.launch.most_shared_bytes() - Sums::shared_bytes(whole, kVectorTables);
 }
 
 }  // namespace

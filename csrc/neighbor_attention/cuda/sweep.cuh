@@ -56,6 +56,7 @@ struct Sweep {
   int chain;  // consecutive row tasks that a warp takes
   uint32_t row_tasks, tasks;
   int parts, shares;
+  int skipped_bits = 0;  // it takes one task in 2^skipped_bits
 
   // Whether parts run one after another, so that L2 need hold only one. That pays where a part's
   // channels fill whole cache lines, and no tables make the indices large.
@@ -87,6 +88,16 @@ struct Sweep {
     while (slots < 4 * resident && slots / parts * parts * 10 < slots * 9) slots += resident;
     const int64_t useful = std::max(ceil_div(row_tasks, chain * threads / kWarp), list.pieces);
     shares = static_cast<int>(std::max<int64_t>(std::min(slots / parts, useful), 1));
+  }
+
+  // A random 32nd of the tasks, or more of a small graph.
+  Sweep sample() const {
+    constexpr int kMostBits = 5, kFewestTasks = 256;
+    Sweep sample = *this;
+    sample.skipped_bits = std::min<int>(std::bit_width(tasks / (2 * kFewestTasks)), kMostBits);
+    sample.row_tasks = row_tasks >> sample.skipped_bits;
+    sample.tasks = sample.row_tasks + ((tasks - row_tasks) >> sample.skipped_bits);
+    return sample;
   }
 
   int64_t blocks() const { return int64_t{parts} * shares; }
@@ -169,19 +180,15 @@ class Cursor {
     return position_ >= sweep.tasks;
   }
 
-  // Calls f(task) until the tasks run out or have had room for `quota` edges, and returns that
-  // room. With a quota of 1 it takes a single batch.
+  // Calls f(task) until the tasks run out or have had room for `quota` edges.
   template <typename F>
-  __device__ __forceinline__ uint32_t run(const Sweep& sweep, const Place& place, uint32_t quota,
-                                          F f) {
+  __device__ __forceinline__ void run(const Sweep& sweep, const Place& place, uint32_t quota, F f) {
     uint32_t edges = 0;
     while (!done(sweep) && edges < quota) {
-      Task task = take(sweep, place);
-      if (quota == 1) task.longest = min(task.longest, task.team);
+      const Task task = take(sweep, place, quota != kNoQuota);
       if (__any_sync(kAllLanes, task.row >= 0)) f(task);
       if (quota != kNoQuota) edges += task.longest * kWarp >> __popc(task.team - 1);
     }
-    return edges;
   }
 
  private:
@@ -191,12 +198,13 @@ class Cursor {
     return sweep.row_tasks + Place::warp() * sweep.shares + place.share;
   }
 
-  __device__ __forceinline__ Task take(const Sweep& sweep, const Place& place) {
+  __device__ __forceinline__ Task take(const Sweep& sweep, const Place& place, bool may_skip) {
     const bool whole = position_ < sweep.row_tasks;
     const int team = whole ? sweep.team : kWarp, lane = threadIdx.x % kWarp;
     const int team_bits = __popc(team - 1), lane_bits = __popc(place.lanes - 1);
-    const uint32_t row = (position_ << (kWarpBits - team_bits)) + (lane >> team_bits);
-    const uint32_t piece = position_ - sweep.row_tasks;
+    uint32_t piece = whole ? position_ : position_ - sweep.row_tasks;  // or the rows' task
+    if (may_skip) piece = __funnelshift_l((position_ + 1) * 0x9e3779b1u, piece, sweep.skipped_bits);
+    const uint32_t row = (piece << (kWarpBits - team_bits)) + (lane >> team_bits);
     const Segment* const segment = whole ? sweep.rows + row : sweep.pieces + piece;
     Task task = {same_bits<Segment>(__ldg(reinterpret_cast<const uint4*>(segment)))};
     task.target = whole ? task.row : ~piece;

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._clouds import NO_DISTANCE, SEARCH_NAMES, clouds_and_queries, nearest
 from torch_pointattn.ops import _search
-from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._arguments import check, constants
 from torch_pointattn.ops._ptr import batch_from_ptr, with_row
 
 
@@ -37,7 +37,8 @@ def ball_query(
     They come nearest first. Of c > ``nsample`` hits, slot s takes rank ``int(c / nsample * s)``.
     """
     clouds = clouds_and_queries(xyz, offset, new_xyz, new_offset)
-    return _padded(*_search.ball_query(xyz, nsample, *clouds, min_radius, max_radius, False))
+    radii = constants("ball_query", min_radius=min_radius, max_radius=max_radius)
+    return _padded(*_search.ball_query(xyz, nsample, *clouds, *radii, False))
 
 
 @adapter(SEARCH_NAMES)
@@ -57,7 +58,8 @@ def random_ball_query(
         queries = [xyz, ptr]
     turns = torch.rand(xyz.shape[0], dtype=torch.float64, device=xyz.device)
     order = (batch_from_ptr(ptr, xyz.shape[0]) + turns).argsort(stable=True)
-    idx, dist = _search.ball_query(xyz[order], nsample, ptr, *queries, min_radius, max_radius, True)
+    radii = constants("random_ball_query", min_radius=min_radius, max_radius=max_radius)
+    idx, dist = _search.ball_query(xyz[order], nsample, ptr, *queries, *radii, True)
     return _padded(with_row(order.int(), -1)[idx], dist)
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, expect
+from torch_pointattn.compat._adapter import adapter
 from torch_pointattn.compat._clouds import boundaries, gather, nearest, per_query
 from torch_pointattn.compat.pointops.grouping import grouping
 from torch_pointattn.compat.pointops.query import ball_query
-from torch_pointattn.ops._arguments import BadArgumentError, check_shape
+from torch_pointattn.ops._arguments import BadArgumentError, check_shape, expect
 from torch_pointattn.ops._ptr import batch_from_ptr, read_count, with_row
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter
-from torch_pointattn.compat.sptr._layout import on_host, our_table, real
+from torch_pointattn.compat.sptr._layout import check_pe_type, on_host, our_table, real
 from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
@@ -66,6 +66,7 @@ def sparse_self_attention(
     check("key", key, tuple(query.shape), query)
     check("value", value, tuple(query.shape), query)
     check_shape("sort_idx", sort_idx, (query.shape[0],), query)
+    check_pe_type(pe_type)
     place = positions_in(sort_idx)
 
     tables: dict[str, Any] = {}

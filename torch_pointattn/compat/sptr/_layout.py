@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import expect
-from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
+from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape, expect
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, with_row
 from torch_pointattn.ops._windows import list_pairs
+
+
+def check_pe_type(pe_type: str | None) -> None:
+    """sptr takes any other word for no positions."""
+    if pe_type not in (None, "none", "sine", "fourier", "contextual"):
+        raise BadArgumentError(
+            f"pe_type must be 'none', 'sine', 'fourier' or 'contextual', got {pe_type!r}"
+        )
 
 
 def our_table(name: str, table: Any, features: Tensor) -> Tensor:
@@ -34,7 +41,8 @@ def per_axis(name: str, value: Any, like: Tensor, is_length: bool = False) -> Te
     """
     if value is None:
         raise BadArgumentError(f"{name} must be given, got None")
-    values = real(torch.as_tensor(value, dtype=like.dtype))
+    home = value.device if isinstance(value, Tensor) else "cpu"
+    values = real(torch.as_tensor(value, dtype=like.dtype, device=home))
     if values.numel() not in (1, like.shape[1]):
         shape = tuple(values.shape)
         raise BadArgumentError(f"{name} must be one number or {like.shape[1]}, got shape {shape}")

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.compat._adapter import adapter, expect, widened
+from torch_pointattn.compat._adapter import adapter, widened
 from torch_pointattn.compat.sptr._attention import sparse_self_attention
-from torch_pointattn.compat.sptr._layout import real
+from torch_pointattn.compat.sptr._layout import check_pe_type, real
 from torch_pointattn.compat.sptr._tensor import SparseTrTensor
 from torch_pointattn.compat.sptr.position_embedding import PositionEmbeddingCoordsSine
 from torch_pointattn.compat.sptr.utils import get_indices_params, to_3d_numpy
-from torch_pointattn.ops._arguments import check, check_shape
+from torch_pointattn.nn._base import init_table, reset_children
+from torch_pointattn.ops._arguments import BadArgumentError, check, check_shape, expect
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import group, pool
 from torch_pointattn.ops._ptr import ptr_from_batch
 
 __all__ = ["VarLengthMultiheadSA", "sparse_self_attention"]
+
+_OPTIONS = "normalize_pos_enc", "gauss_scale", "rel_query", "rel_key", "rel_value", "quant_size"
 
 
 class VarLengthMultiheadSA(nn.Module):
@@ -51,6 +54,14 @@ class VarLengthMultiheadSA(nn.Module):
                 f"VarLengthMultiheadSA: num_heads must divide embed_dim, got {num_heads} and "
                 f"{embed_dim}"
             )
+        try:
+            check_pe_type(pe_type)
+        except BadArgumentError as error:
+            raise ValueError(f"VarLengthMultiheadSA: {error}") from None
+        if unknown := sorted(kwargs.keys() - _OPTIONS):
+            raise ValueError(
+                f"VarLengthMultiheadSA: the options are {', '.join(_OPTIONS)}, got {unknown[0]}"
+            )
         self.embed_dim, self.num_heads, self.indice_key = embed_dim, num_heads, indice_key
         self.window_size, self.shift_win = to_3d_numpy(window_size), shift_win
         self.pe_type, self.scale = pe_type, qk_scale or (embed_dim // num_heads) ** -0.5
@@ -65,6 +76,12 @@ class VarLengthMultiheadSA(nn.Module):
             )
         self.q, self.k, self.v = (nn.Linear(embed_dim, embed_dim, qkv_bias) for _ in range(3))
         self.proj, self.proj_drop = nn.Linear(embed_dim, embed_dim), nn.Dropout(dropout)
+
+    def reset_parameters(self) -> None:
+        """Draw all parameters anew, those of the linear layers too."""
+        for table in self.parameters(recurse=False):
+            init_table(table)
+        reset_children(self)
 
     def _add_tables(self, options: dict[str, Any]) -> None:
         kinds = "query", "key", "value"
@@ -86,7 +103,7 @@ class VarLengthMultiheadSA(nn.Module):
             table = torch.empty(
                 2 * bins[0] - 1, 3, self.num_heads, self.embed_dim // self.num_heads
             )
-            nn.init.trunc_normal_(table, std=0.02)
+            init_table(table)
             self.register_parameter(f"relative_pos_{kind}_table", nn.Parameter(table))
         warnings.warn(
             "VarLengthMultiheadSA never applies its position tables, so that sptr's checkpoints "
@@ -103,7 +120,7 @@ class VarLengthMultiheadSA(nn.Module):
         if embedding is not None:
             query, key = query + embedding.to(query.dtype), key + embedding.to(key.dtype)
         projected = self.q(query) * self.scale, self.k(key), self.v(value)
-        q, k, v = (widened(x).unflatten(1, (self.num_heads, -1)) for x in projected)
+        q, k, v = (torch.unflatten(widened(x), 1, (self.num_heads, -1)) for x in projected)
         out = sparse_self_attention(q, k, v, indices[:, 1:], *pairs)
         out = self.proj_drop(self.proj(out.flatten(1).to(projected[2].dtype)))
         return SparseTrTensor(out, indices, sptr_tensor.spatial_shape, sptr_tensor.batch_size)
@@ -117,13 +134,18 @@ class VarLengthMultiheadSA(nn.Module):
         check("key_feats", key, tuple(x.query_feats.shape), x.query_feats)
         check("value_feats", value, tuple(x.query_feats.shape), x.query_feats)
         check_shape("query_indices", x.query_indices, (key.shape[0], 4), key)
+        if x.key_indices is not None and x.key_indices is not x.query_indices:
+            check_shape("key_indices", x.key_indices, (key.shape[0], 4), key)
+            expect(x.key_indices == x.query_indices, "key_indices must equal query_indices")
         batch, xyz = x.query_indices[:, 0].long(), x.query_indices[:, 1:]
         entry = x.find_indice_params(self.indice_key)
         if entry is None:
             pairs = get_indices_params(xyz, batch, self.window_size, self.shift_win)
             entry = x.indice_dict[self.indice_key] = (*pairs, self.window_size, self.shift_win)
         else:
-            sizes = (torch.as_tensor(size).float() for size in (entry[6], self.window_size))
+            sizes = (
+                torch.as_tensor(size, device="cpu").float() for size in (entry[6], self.window_size)
+            )
             expect(
                 torch.eq(*sizes) & (bool(entry[7]) == bool(self.shift_win)),
                 f"indice_key {self.indice_key} was cached with another window_size or shift_win",

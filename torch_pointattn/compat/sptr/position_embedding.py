@@ -53,8 +53,15 @@ class PositionEmbeddingCoordsSine(nn.Module):
         )
         self.temperature, self.normalize, self.pos_type = temperature, normalize, pos_type
         self.scale, self.d_pos = 2 * math.pi if scale is None else scale, d_pos
+        self.gauss_scale = gauss_scale
         if pos_type == "fourier":
-            self.register_buffer("gauss_B", torch.randn(d_in, self._pairs()) * gauss_scale)
+            self.register_buffer("gauss_B", torch.empty(d_in, self._pairs()))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the Fourier frequencies anew."""
+        if self.pos_type == "fourier":
+            self.gauss_B.normal_().mul_(self.gauss_scale)
 
     def _pairs(self) -> int:
         is_even = self.d_pos is not None and self.d_pos % 2 == 0
