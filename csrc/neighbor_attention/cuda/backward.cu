@@ -119,6 +119,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
       };
       for_steps<Tables::kComplete || !Tables::kAny ? 4 : 2, !Tables::kAny>(
           place, task, first, own.point, keys, values, take);
+      sums.count(tables, own.point >= 0);
 #pragma unroll 1
       for (int step = 0; Tables::kAny && __any_sync(kAllLanes, unsummed); ++step, unsummed >>= 1) {
         const auto rows = tables.of_step(place, step);
@@ -196,7 +197,7 @@ void launch_backward(const Call& call, const Problem<T>& problem) {
   };
   if (window.rows > 0) {
     pass.window.is_probe = true;
-    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep.sample(), pass);
+    launch(kernel, sweep.blocks(), threads, bytes, problem, sweep.sample(call.segments), pass);
     choose_scales(launch, totals, Sums::mean_units(window));
     pass.window.is_probe = false;
   }

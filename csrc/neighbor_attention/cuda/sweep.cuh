@@ -90,13 +90,16 @@ struct Sweep {
     shares = static_cast<int>(std::max<int64_t>(std::min(slots / parts, useful), 1));
   }
 
-  // A random 32nd of the tasks, or more of a small graph.
-  Sweep sample() const {
-    constexpr int kMostBits = 5, kFewestTasks = 256;
+  // A random 32nd of the tasks, or up to a quarter of a small graph. They are cut shorter, as they
+  // are too few to hide each other's latency.
+  Sweep sample(const Segments& list) const {
+    constexpr int kFewestEdges = 1 << 14, kShorter = 4;
     Sweep sample = *this;
-    sample.skipped_bits = std::min<int>(std::bit_width(tasks / (2 * kFewestTasks)), kMostBits);
-    sample.row_tasks = row_tasks >> sample.skipped_bits;
-    sample.tasks = sample.row_tasks + ((tasks - row_tasks) >> sample.skipped_bits);
+    const int bits = std::clamp<int>(std::bit_width<uint64_t>(list.edges / kFewestEdges / 2), 2, 5);
+    sample.skipped_bits = bits;
+    sample.team = std::min(kShorter * team, kWarp);
+    sample.row_tasks = static_cast<uint32_t>(list.rows * sample.team / kWarp >> bits);
+    sample.tasks = static_cast<uint32_t>(sample.row_tasks + (list.pieces >> bits));
     return sample;
   }
 

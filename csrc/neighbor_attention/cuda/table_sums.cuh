@@ -40,7 +40,9 @@ class TableSums {
   // The terms may fill this much of a cell; the rest is for their rounding.
   static constexpr A kRange = A(0.99) * (Cell{1} << (8 * sizeof(Cell) - 1));
 
-  // Adding kRounder to a term of up to kLargestTerm leaves the nearest integer in the low bits.
+  // Adding kRounder to a term of up to kLargestTerm leaves the nearest integer in the low bits. The
+  // vector tables' cells take all the bits: counting a row's edges costs less than removing the
+  // rest.
   static constexpr A kLargestTerm = A(0.99) * (Cell{1} << (std::numeric_limits<A>::digits - 2));
   static constexpr A kRounder = Cell{3} << (std::numeric_limits<A>::digits - 2);
 
@@ -50,9 +52,9 @@ class TableSums {
     return std::min(kRange / 4 / window.epoch_edges, kLargestTerm / 128);
   }
 
-  // A row has `slots` packs for each vector table, its scales, and one cell for the bias.
+  // A row has `slots` packs for each vector table, its scales, two counts and the bias's cell.
   static int64_t shared_bytes(const SumWindow& window, int vectors) {
-    const int64_t cells = (Tables::kStaged ? kVectorTables : vectors) * window.slots * V + 1;
+    const int64_t cells = (Tables::kStaged ? kVectorTables : vectors) * window.slots * V + 3;
     return window.rows * (cells * sizeof(Cell) + sizeof(RowScales));
   }
 
@@ -88,7 +90,7 @@ class TableSums {
     }
     for (int row = threadIdx.x; row < window.rows; row += kBlockThreads) {
       scales()[row] = totals.scales[int64_t{place.head} * totals.rows + window.first + row];
-      bias_cells()[row] = 0;
+      bias_cells()[row] = counts()[2 * row] = counts()[2 * row + 1] = 0;
     }
     __syncthreads();
   }
@@ -135,7 +137,8 @@ class TableSums {
                                           const A (&weights)[kVectorTables],
                                           const Channels<T> (&vectors)[kVectorTables]) {
     if (!Tables::kAny || window_.is_probe) return !Tables::kAny;
-    float finest[kVectorTables] = {};
+    constexpr float kNone = Tables::kComplete ? NAN : 0;  // fmax with NaN compiles to nothing
+    float finest[kVectorTables] = {kNone, kNone, kNone};
     for_own_rows(tables, rows, [&](int row) {
       const Pack<float, kTables> scales = scales_of(row);
 #pragma unroll
@@ -166,7 +169,7 @@ class TableSums {
           const uint32_t address =
               (first ^ c * sizeof(Cell)) + position(t) * line_cells() * sizeof(Cell);
           atomicAdd(static_cast<Cell*>(__cvta_shared_to_generic(address)),
-                    to_cell(scales[t], terms[t][c]));
+                    rounded(scales[t], terms[t][c]));
         }
       }
     });
@@ -182,14 +185,27 @@ class TableSums {
       const int active = min(place_.lanes, problem_.channels / V - place_.tile * place_.lanes);
       if (place_.member != step % active) return;
       const Pack<A, 4> sizes{largest(terms[0]), largest(terms[1]), largest(terms[2]), 1};
-      return tables.for_rows(rows, [&](int row) { totals_.sums.add(notes(row), sizes); });
+      const auto for_notes = [&](auto f) {
+        tables.for_rows(rows, [&](int row) { f(notes(row)); });
+      };
+      return totals_.sums.add_at_each(for_notes, sizes);
     }
-    for_own_rows(tables, rows, [&](int row) {
 #pragma unroll
-      for (int t = 0; t < kVectorTables; ++t) {
-        const int64_t first = totals_.gradient(window_.first + row, place_.head, t);
-        if (wants(t)) totals_.sums.add(first + place_.column, terms[t]);
-      }
+    for (int t = 0; t < kVectorTables; ++t) {
+      const auto for_gradients = [&](auto f) {
+        for_own_rows(tables, rows, [&](int row) {
+          f(totals_.gradient(window_.first + row, place_.head, t) + place_.column);
+        });
+      };
+      if (wants(t)) totals_.sums.add_at_each(for_gradients, terms[t]);
+    }
+  }
+
+  // Counts a lane's own edge, once try_add has seen it. The whole warp calls this.
+  __device__ __forceinline__ void count(const Tables& tables, bool present) const {
+    if (!Tables::kAny || window_.is_probe) return;
+    for_own_rows(tables, tables.of_step(place_, place_.member), [&](int row) {
+      if (present) atomicAdd(count_of(row, threadIdx.x & (slots() - 1)), 1);
     });
   }
 
@@ -209,7 +225,7 @@ class TableSums {
         const float scale = scales_of(row - window_.first)[kTableBias];
         if (const A units = fabs(logit_grad) * scale; units <= fmin(room, kLargestTerm)) {
           least_room = fmin(least_room, room - units);
-          atomicAdd(bias_cells() + row - window_.first, to_cell(scale, logit_grad));
+          atomicAdd(bias_cells() + row - window_.first, rounded(scale, logit_grad) - rounded(0, 0));
         } else {
           totals_.sums.add(totals_.gradient(row, place_.head, kTableBias), Pack<A, 1>{logit_grad});
         }
@@ -228,8 +244,8 @@ class TableSums {
 
  private:
   // Cells lie in lines that cover the banks once, [plane][row][table][line]. Then come the scales,
-  // and the cells of the bias. Beside staged tables the strides are fixed, which saves address
-  // arithmetic.
+  // the cells of the bias, and the counts. Beside staged tables the strides are fixed, which saves
+  // address arithmetic.
   __device__ int slots() const { return Tables::kComplete ? kBankCells / V : window_.slots; }
   __device__ int line_cells() const {
     return Tables::kStaged ? kBankCells : min(slots() * V, kBankCells);
@@ -249,6 +265,10 @@ class TableSums {
     return reinterpret_cast<RowScales*>(cells_ + planes() * window_.rows * row_cells());
   }
   __device__ Cell* bias_cells() const { return reinterpret_cast<Cell*>(scales() + window_.rows); }
+  __device__ Cell* counts() const { return bias_cells() + window_.rows; }
+  __device__ Cell* count_of(int row, int slot) const {
+    return counts() + 2 * row + (slot >= place_.lanes);  // A repeat of the slots has its own.
+  }
   __device__ static int twist() { return threadIdx.x / 8 % V; }
   __device__ bool in_window(uint32_t row) const { return row < window_.rows; }
 
@@ -282,12 +302,14 @@ class TableSums {
     return size;
   }
 
-  __device__ __forceinline__ static Cell to_cell(A scale, A x) {
-    return same_bits<Cell>(fma(scale, x, kRounder)) - same_bits<Cell>(A{kRounder});
+  __device__ __forceinline__ static Cell rounded(A scale, A x) {
+    return same_bits<Cell>(fma(scale, x, kRounder));
   }
 
-  __device__ static A take(Cell* cell) {
-    return static_cast<std::make_signed_t<Cell>>(std::exchange(*cell, 0));
+  // Returns the sum of a cell's terms, and leaves it as if those had been zeros.
+  __device__ static A take(Cell* cell, Cell count) {
+    const Cell zeros = count * rounded(0, 0);
+    return static_cast<std::make_signed_t<Cell>>(std::exchange(*cell, zeros) - zeros);
   }
 
   // Moves the cells into the totals. Those of an infinite scale hold nothing but noise.
@@ -306,14 +328,14 @@ class TableSums {
            row += kBlockThreads / tile_cells) {
         A total = 0;
         for (int i = own; i < slots() * V; i += tile_cells) {
-          total += take(cell(row, position(t), i));
+          total += take(cell(row, position(t), i), *count_of(row, i / V));
         }
         if (column < problem_.channels) move(t, row, column, total);
       }
     }
     if (!wants(kTableBias)) return;
     for (int row = threadIdx.x; row < window_.rows; row += kBlockThreads) {
-      move(kTableBias, row, 0, take(bias_cells() + row));
+      move(kTableBias, row, 0, take(bias_cells() + row, 0));
     }
   }
 

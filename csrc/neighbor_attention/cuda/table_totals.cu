@@ -4,7 +4,7 @@ namespace pointattn {
 namespace {
 
 // A row that the probe has met only a few times may have many more terms than that suggests.
-constexpr int kUnseenTerms = 16;
+constexpr int kUnseenTerms = 4;
 
 // Warp: one row and head. Thread: one table and copy of the notes.
 template <typename A>
