@@ -7,9 +7,11 @@ Environment:
     CUDA_HOME: the toolkit, if ``nvcc`` is neither on the PATH nor under ``/usr/local/cuda``.
     TORCH_CUDA_ARCH_LIST: GPUs to build for, such as ``"8.0 9.0+PTX"``, ``Ampere`` or ``all``.
     TORCH_POINTATTN_CUDA: 0 leaves CUDA out, and 1 makes a missing ``nvcc`` an error.
+    TORCH_POINTATTN_NATIVE: 1 builds for this machine's instruction set alone, and leaves CUDA out
+        unless it has a GPU.
+    TORCH_POINTATTN_VARIANT: a build for tests, into ``torch_pointattn/lib_VARIANT``. ``asan`` has
+        AddressSanitizer and UBSan. ``sm_75`` and ``sm_86`` run here as they would on those GPUs.
     MAX_JOBS: how many compilers run at once.
-    TORCH_POINTATTN_SANITIZE: 1 builds the CPU library with AddressSanitizer and UBSan instead, into
-        ``torch_pointattn/lib_sanitized``.
 """
 
 import importlib.util
@@ -20,14 +22,14 @@ import shlex
 import shutil
 import subprocess
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "csrc"
-SANITIZED = "_sanitized" if os.environ.get("TORCH_POINTATTN_SANITIZE") == "1" else ""
-OBJECTS = ROOT / "build" / f"objects{SANITIZED}"
-LIBRARIES = ROOT / "torch_pointattn" / f"lib{SANITIZED}"
+VARIANT = os.environ.get("TORCH_POINTATTN_VARIANT", "")
+OBJECTS = ROOT / "build" / f"objects_{VARIANT}".rstrip("_")
+LIBRARIES = ROOT / "torch_pointattn" / f"lib_{VARIANT}".rstrip("_")
 
 OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
 OLDEST_GPU = 75
@@ -52,31 +54,62 @@ SANITIZER_FLAGS = [
     *("-O1", "-g1", "-D_GLIBCXX_ASSERTIONS", "-fno-sanitize-recover=all"),
     "-fsanitize=address,undefined,float-cast-overflow",
 ]
+SHARED_BYTES = {"sm_75": 65_536, "sm_86": 101_376}  # that a block may have
 
-# Ascending. Where objects share an inline function the linker keeps the first copy, so this
-# order keeps wide instructions out of the code that every CPU runs.
+# The instruction sets, in the order of Target in csrc/core/runtime.h, and what each needs.
 CPU_TARGETS = {
-    "portable": "",
-    "avx2": "-mavx2 -mfma -mf16c",
-    "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl",
+    "portable": [],
+    "avx2": ["avx2", "fma", "f16c"],
+    "avx512": ["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
 }
 
-# Geometry rounds every product on its own, as stock PyTorch does, so that all devices find the
-# same distances. It also writes its kernels once, as lambdas.
-GEOMETRY_FLAGS = {"cxx": "-ffp-contract=off", "nvcc": "--fmad=false --extended-lambda"}
+# A compiler may fuse a product into a sum, except where every device must round as stock PyTorch
+# does, so that all find the same distances.
+FUSED = {"cxx": "-ffp-contract=fast", "nvcc": "--fmad=true"}
+EXACT = {
+    "cxx": "-ffp-contract=off -DPOINTATTN_EXACT_ROUNDING",
+    "nvcc": "--fmad=false -DPOINTATTN_EXACT_ROUNDING",
+}
+
+# Every folder of csrc/ that has sources, with its flags. They also serve its cpu/ and cuda/.
+FOLDERS = {
+    "core": FUSED,
+    "primitives": FUSED,
+    "attention": FUSED,
+    "attention/graph": FUSED,
+    "attention/window": FUSED,
+    "attention/vector": FUSED,
+    "spatial": EXACT,
+    "spatial/search": EXACT,
+    "spatial/sampling": EXACT,
+    "spatial/voxels": EXACT,
+    "spatial/curves": EXACT,
+    "spatial/graphs": EXACT,
+    "segment/edge": FUSED,
+    "segment/softmax": FUSED,
+    "segment/pool": FUSED,
+    "segment/ptr": FUSED,
+    "index_mul": FUSED,
+    "image_bias": FUSED,
+    "legacy": FUSED,
+}
 
 RULES = """\
 rule cxx
-  command = $cxx $common -fPIC -fvisibility=hidden -ffp-contract=fast -Wall -Wno-psabi $flags \
+  command = $cxx $common -fPIC -fvisibility=hidden -Wall -Wno-psabi $flags \
 -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = $out
 rule nvcc
-  command = $nvcc $common -Xcompiler=-fPIC,-fvisibility=hidden --expt-relaxed-constexpr $flags \
--MD -MF $out.d -c $in -o $out
+  command = $nvcc $common -Xcompiler=-fPIC,-fvisibility=hidden --expt-relaxed-constexpr \
+--extended-lambda $flags -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
+  description = $out
+rule seal
+  command = $cxx -r -nostdlib -Wl,--force-group-allocation $in -o $out && \
+$objcopy --wildcard --keep-global-symbol='_ZN9pointattn*7KernelsILNS_6TargetE*' $out
   description = $out
 rule link
   command = $linker -shared $in $link -o $out
@@ -140,9 +173,24 @@ def _find_ninja() -> str:
     raise SystemExit("torch_pointattn: ninja was not found; run: pip install ninja")
 
 
+def _is_native() -> bool:
+    return os.environ.get("TORCH_POINTATTN_NATIVE") == "1"
+
+
+def cpu_targets() -> list[str]:
+    """Return the instruction sets to build for."""
+    if platform.machine() != "x86_64":
+        return ["portable"]
+    if not _is_native():
+        return [*CPU_TARGETS]
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return [name for name, needs in CPU_TARGETS.items() if features.issuperset(needs)][-1:]
+
+
 def _find_nvcc() -> str | None:
     wanted = os.environ.get("TORCH_POINTATTN_CUDA")
-    if wanted == "0" or SANITIZED:
+    is_useless = _is_native() and wanted != "1" and not _visible_gpus()
+    if wanted == "0" or VARIANT == "asan" or is_useless:
         return None
     home = os.environ.get("CUDA_HOME")
     places = ([f"{home}/bin/nvcc"] if home else []) + ["nvcc", "/usr/local/cuda/bin/nvcc"]
@@ -231,64 +279,70 @@ class _Library:
     def __init__(self, name: str) -> None:
         self.file = f"libtorch_pointattn_{name}.so"
         self.statements: list[str] = []
-        self._objects: list[str] = []
 
-    def compile(self, rule: str, sources: Iterable[Path], variant: str, flags: str) -> None:
-        for source in sorted(sources):
-            output = f"{variant}/{source.relative_to(SOURCES)}.o"
-            self._objects.append(output)
-            own = GEOMETRY_FLAGS[rule] if source.is_relative_to(SOURCES / "geometry") else ""
-            self.statements += [
-                f"build {output}: {rule} {_escape(source)}",
-                f"  flags = {flags} {own}",
-            ]
+    def compile(self, rule: str, pattern: str, variant: str, flags: str) -> list[str]:
+        """Compile what matches ``pattern`` in each folder, and return the objects."""
+        outputs = []
+        for folder, own in FOLDERS.items():
+            for source in sorted((SOURCES / folder).glob(pattern)):
+                outputs.append(f"{variant}/{source.relative_to(SOURCES)}.o")
+                self.add(f"{outputs[-1]}: {rule}", [_escape(source)], flags=f"{flags} {own[rule]}")
+        return outputs
 
-    def link(self, linker: str) -> None:
-        self.statements += [
-            f"build {self.file}: link {' '.join(self._objects)}",
-            f"  linker = {linker}",
-        ]
+    def add(self, head: str, inputs: Iterable[str], **variables: str) -> None:
+        self.statements.append(f"build {head} {' '.join(inputs)}")
+        self.statements += [f"  {name} = {value}" for name, value in variables.items()]
 
 
-def _shared_sources() -> list[Path]:
-    return [*SOURCES.glob("common/*.cpp"), *SOURCES.glob("*/ops.cpp")]
+def _cpu_library(targets: list[str]) -> _Library:
+    """Each instruction set's kernels are sealed into one object, which shows only ``Kernels``.
 
-
-def _cpu_library() -> _Library:
+    The linker would otherwise keep one copy of each inline function, perhaps one with instructions
+    that this CPU lacks.
+    """
     library = _Library("cpu")
-    own = [*SOURCES.glob("common/cpu/*.cpp"), *SOURCES.glob("*/schemas.cpp")]
-    library.compile("cxx", _shared_sources() + own, "cpu", "")
-    kernels = {*SOURCES.glob("*/cpu.cpp"), *SOURCES.glob("*/cpu/*.cpp")} - {*own}
-    for target in CPU_TARGETS if platform.machine() == "x86_64" else ["portable"]:
-        flags = f"-DPOINTATTN_TARGET={target} {CPU_TARGETS[target]}"
-        library.compile("cxx", kernels, target, flags)
-    library.link("$cxx")
+    built = f"-DPOINTATTN_CPU_TARGETS={sum(1 << [*CPU_TARGETS].index(name) for name in targets)}"
+    objects = library.compile("cxx", "*.cpp", "cpu", built)
+    for name in targets:
+        flags = _shell(f"-DPOINTATTN_TARGET={name}", *(f"-m{x}" for x in CPU_TARGETS[name]))
+        kernels = library.compile("cxx", "cpu/*.cpp", name, flags)
+        if len(targets) > 1:
+            library.add(f"{name}.o: seal", kernels)
+        objects += [f"{name}.o"] if len(targets) > 1 else kernels
+    # objcopy cannot hide the constants of inline functions, which are the same in every object.
+    constants = " -Wl,--allow-multiple-definition" if len(targets) > 1 else ""
+    library.add(f"{library.file}: link", objects, linker=f"$cxx{constants}")
     return library
 
 
-def _cuda_library(nvcc: str, names: list[str]) -> _Library:
+def _cuda_library(names: list[str]) -> _Library:
     library = _Library("cuda")
-    library.compile("cxx", _shared_sources(), "cuda", "-DPOINTATTN_CUDA")
     codes = [f"-gencode=arch={name.replace('sm', 'compute')},code={name}" for name in names]
-    flags = _shell("-DPOINTATTN_CUDA", "-Xfatbin=-compress-all", *codes)
-    library.compile("nvcc", SOURCES.rglob("*.cu"), "cuda", flags)
-    library.link(f"$nvcc {codes[0]}")
+    flags = ["-DPOINTATTN_CUDA", "-Xfatbin=-compress-all", *codes]
+    if VARIANT in SHARED_BYTES:  # That GPU's PTX, assembled for ours.
+        older = VARIANT.replace("sm", "compute")
+        codes = [f"-gencode=arch={older},code={name}" for name in names]
+        flags = [*flags[:2], *codes, f"-DPOINTATTN_SHARED_BYTES={SHARED_BYTES[VARIANT]}"]
+    objects = library.compile("cxx", "*.cpp", "cuda", "-DPOINTATTN_CUDA")
+    objects += library.compile("nvcc", "cuda/*.cu", "cuda", _shell(*flags))
+    library.add(f"{library.file}: link", objects, linker=f"$nvcc {codes[0]}")
     return library
 
 
-def build() -> Path:
+def build(announce: Callable[[str], None] = print) -> Path:
     """Bring the libraries up to date, and return their folder."""
     headers, torch_libraries = _find_torch()
-    compiler, nvcc = _find_compiler(), _find_nvcc()
-    if nvcc is None:
-        print("torch_pointattn: building for the CPU alone")
+    compiler, nvcc, targets = _find_compiler(), _find_nvcc(), cpu_targets()
     gpus = cuda_architectures(nvcc) if nvcc else []
-    libraries = [_cpu_library()] + ([_cuda_library(nvcc, gpus)] if nvcc else [])
+    on_gpus = f"and the CUDA kernels for {', '.join(gpus)}" if gpus else "and no CUDA kernels"
+    announce(f"torch_pointattn: compiling the CPU kernels for {', '.join(targets)}, {on_gpus}")
+    libraries = [_cpu_library(targets)] + ([_cuda_library(gpus)] if nvcc else [])
     common = ["-std=c++20", "-O3", f"-DTORCH_TARGET_VERSION={OLDEST_TORCH}", f"-I{SOURCES}"]
-    sanitizers = SANITIZER_FLAGS if SANITIZED else []
-    exports = ["-Xlinker", f"--version-script={SOURCES / 'exports.map'}"]
+    sanitizers = SANITIZER_FLAGS if VARIANT == "asan" else []
+    exports = ["-Xlinker", f"--version-script={SOURCES / 'core/exports.map'}"]
     lines = [
         f"cxx = {_shell(*compiler)}",
+        f"objcopy = {_shell(os.environ.get('OBJCOPY') or 'objcopy')}",
         f"nvcc = {_shell(nvcc or 'nvcc', '-ccbin', _host_compiler(compiler))}",
         f"common = {_shell(*common, *sanitizers, '-isystem', headers)}",
         f"link = {_shell(*exports, *sanitizers, f'-L{torch_libraries}', '-ltorch_cpu', '-ldl')}",
@@ -306,6 +360,7 @@ def build() -> Path:
     LIBRARIES.mkdir(parents=True)
     for library in libraries:
         shutil.copy(OBJECTS / library.file, LIBRARIES)
+    (LIBRARIES / "cpus.txt").write_text(" ".join(targets))
     (LIBRARIES / "gpus.txt").write_text(" ".join(gpus))
     return LIBRARIES
 

@@ -1,5 +1,7 @@
 """Package the libraries that ``build_libraries.py`` compiles; the rest is in pyproject.toml."""
 
+import contextlib
+import os
 import runpy
 import shutil
 from pathlib import Path
@@ -9,11 +11,20 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 
+def announce(message: str) -> None:
+    """pip hides a build's output, so this also writes to pip's own terminal or pipe."""
+    print(message, flush=True)
+    stream = Path(f"/proc/{os.getppid()}/fd/2")
+    with contextlib.suppress(OSError):
+        if not stream.is_file():
+            stream.write_text(f"\n{message}; this takes minutes, and pip -v shows the progress\n")
+
+
 class BuildLibraries(build_ext):
     """Build into the checkout, which is all that an editable install needs, and copy from there."""
 
     def run(self) -> None:
-        libraries = runpy.run_path("build_libraries.py")["build"]()
+        libraries = runpy.run_path("build_libraries.py")["build"](announce)
         if not self.inplace:
             target = Path(self.build_lib, "torch_pointattn", "lib")
             shutil.rmtree(target, ignore_errors=True)

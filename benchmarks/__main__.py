@@ -1,32 +1,47 @@
-"""Time each operator beside its formula under torch.compile, after checking that the two agree.
+"""Time the operators beside their peers, after checking their results.
 
-A cell reads forward / forward + backward, in milliseconds. A third figure goes on to the second
-derivative, where the formula runs uncompiled because torch.compile has none.
+Without an option that names a part, every part runs. A cell reads forward / forward + backward, in
+milliseconds. docs/benchmarks.md has the method.
 """
 
 import argparse
+import multiprocessing
 import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
-from benchmarks import measure
-from benchmarks.adapters import adapter_cases
-from benchmarks.growth import report_growth
-from benchmarks.operators import case_columns, profile_case
-from benchmarks.overhead import report_overhead
-from benchmarks.plot import report_plot
-from benchmarks.pooling import pooling_cases
-from benchmarks.spatial import SCANS, report_scaling, report_scans
-from benchmarks.step import report_step
-from benchmarks.windows import report_windows
-from benchmarks.workloads import cases
+from benchmarks import growth, measure, operators, overhead, results, spatial, step, windows
+from benchmarks.measure import Job, Setup
+from benchmarks.spatial import SCANS
+from torch_pointattn._torch_internals import forget_tuning
+
+PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
+    "attention": (operators.attention_jobs, "attention over graphs"),
+    "operators": (operators.other_jobs, "the operators on edges and images"),
+    "pooling": (operators.pooling_jobs, "the operators between stages"),
+    "windows": (windows.jobs, "attention in windows"),
+    "adapters": (operators.adapter_jobs, "compat's adapters"),
+    "geometry": (spatial.scan_jobs, "search, sampling and windows"),
+    "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
+    "growth": (growth.jobs, "the cases at ten times their size"),
+    "overhead": (overhead.jobs, "tiny calls"),
+    "step": (step.jobs, "a whole model"),
+}
+COMPILING = ("attention", "operators", "pooling", "windows", "adapters")  # their peers
+WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
 
 
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
+    for part, (_, subject) in PARTS.items():
+        parser.add_argument(
+            f"--{part}", action="append_const", const=part, dest="parts", help=f"time {subject}"
+        )
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument(
         "--data",
@@ -37,63 +52,77 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's)")
     parser.add_argument("--no-peer", action="store_true", help="time our operators alone")
     parser.add_argument("--profile", action="store_true", help="list our kernels' times instead")
-    parser.add_argument("--overhead", action="store_true", help="time tiny calls instead")
-    parser.add_argument("--windows", action="store_true", help="time window attention instead")
-    parser.add_argument("--adapters", action="store_true", help="time compat's adapters instead")
-    parser.add_argument("--step", action="store_true", help="time the whole model instead")
-    parser.add_argument("--geometry", action="store_true", help="time search and windows instead")
-    parser.add_argument("--scaling", action="store_true", help="time those on large, odd clouds")
-    parser.add_argument("--growth", action="store_true", help="time cases at ten times their size")
-    parser.add_argument("--plot", type=Path, help="time the README's cases, and draw this picture")
-    return parser.parse_args()
+    parser.add_argument("--save", type=Path, help="put each finished part into this JSON file")
+    options = parser.parse_args()
+    if options.save and (options.names or options.no_peer or options.profile):
+        parser.error("--save takes whole parts, so leave out names, --no-peer and --profile")
+    return options
+
+
+def _begin(setup: Setup) -> None:
+    torch.manual_seed(0)
+    if setup.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
+
+
+def _has_scans(setup: Setup) -> bool:
+    return all((setup.data / f"{scan}.npz").exists() for scan in SCANS)
+
+
+def _chosen(part: str, setup: Setup, names: list[str]) -> list[Job]:
+    jobs = [job for job in PARTS[part][0](setup) if any(x in job.name for x in names or [""])]
+    return jobs if _has_scans(setup) else [job for job in jobs if "room" not in job.name]
+
+
+def _rehearse(setup: Setup, part: str, name: str) -> None:
+    next(job for job in PARTS[part][0](setup) if job.name == name).measure()
+    torch.cuda.empty_cache()
+
+
+def _compile_peers(setup: Setup, parts: list[str], names: list[str]) -> None:
+    """Fill PyTorch's caches side by side, but keep no tuning that was done on a shared GPU."""
+    tasks = [(part, job.name) for part in parts for job in _chosen(part, setup, names)]
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (12 << 30)) or 1
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _begin_rehearsal, (setup,)) as pool:
+        for future in [pool.submit(_rehearse, setup, *task) for task in tasks]:
+            future.result()
+
+
+def _begin_rehearsal(setup: Setup) -> None:
+    _begin(setup)
+    torch.set_num_threads(2)
+    forget_tuning()
 
 
 def main() -> None:
     options = _parse_options()
-    device, on_gpu = options.device, options.device == "cuda"
+    setup = Setup(options.data, options.device, not (options.no_peer or options.profile))
+    parts = options.parts or [part for part in PARTS if part != "growth" or setup.device == "cuda"]
     if options.threads:
         torch.set_num_threads(options.threads)
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, PyTorch {torch.__version__}")
-    if options.overhead:
-        return report_overhead(device)
-    reports = "geometry", "scaling", "windows", "step", "growth", "plot"
-    on_scans = any(getattr(options, report) for report in reports)
-    has_scans = all((options.data / f"{scan}.npz").exists() for scan in SCANS)
-    if (on_scans or options.adapters) and not has_scans:
-        raise SystemExit(f"rooms.npz and street.npz must be in {options.data}; see --data")
-    wanted = options.names or [""]
-    torch.manual_seed(0)
-    if on_gpu:
-        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
-    if options.windows:
-        report_windows(options.data, device, wanted, not options.no_peer, options.profile)
-    if options.step:
-        report_step(options.data, device, options.profile)
-    if options.geometry:
-        report_scans(options.data, device, not options.no_peer, options.profile)
-    if options.scaling:
-        report_scaling(options.data, device)
-    if options.growth:
-        report_growth(options.data, device, wanted)
-    if options.plot:
-        report_plot(options.data, device, hardware, options.plot)
-    if on_scans:
-        return None
+    if not _has_scans(setup):
+        parts = [part for part in parts if part in WITHOUT_SCANS]
+        if options.save or not parts:
+            raise SystemExit(f"rooms.npz and street.npz must be in {setup.data}; see --data")
+        print(f"Skipping the cases on scans, which are not in {setup.data}; see --data")
+    _begin(setup)
+    machine = results.describe_machine(setup.device)
+    print(", ".join(machine.values()))
+    if setup.device == "cuda" and setup.with_peers:
+        _compile_peers(setup, [part for part in parts if part in COMPILING], options.names)
 
-    known = *cases(options.data, device), *pooling_cases(options.data, device)
-    if options.adapters:
-        known = tuple(adapter_cases(options.data, device))
-    chosen = [case for case in known if any(n in case.name for n in wanted)]
-    if not (options.data / "rooms.npz").exists():
-        print(f"Skipping the rooms: there is no rooms.npz in {options.data}; see --data")
-        chosen = [case for case in chosen if not case.workload.startswith("room")]
-    for case in chosen:
-        if options.profile:
-            profile_case(case, device)
-        else:
-            columns = case_columns(case, device, with_peer=not options.no_peer)
-            measure.print_row(columns, with_header=case is chosen[0])
+    for part in parts:
+        rows = {}
+        for job in _chosen(part, setup, options.names):
+            if not options.profile:
+                rows[job.name] = job.measure()
+                print(results.line(job.name, rows[job.name]), flush=True)
+            elif job.longest_pass:
+                measure.print_kernels(job.name, job.longest_pass(), setup.device)
+        if options.save:
+            results.save(options.save, setup.device, part, machine, rows)
 
 
 if __name__ == "__main__":

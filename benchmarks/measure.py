@@ -4,15 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._pytree import tree_leaves
 
-from torch_pointattn._compare import (
+from torch_pointattn._torch_internals import named_leaves
+from torch_pointattn.testing.compare import (
     TOLERANCE,
     differentiable,
     output_and_gradients,
@@ -21,6 +22,22 @@ from torch_pointattn._compare import (
 )
 
 Call = Callable[[], object]
+Row = dict[str, float | list[float]]  # by the heading of each column
+
+
+class Setup(NamedTuple):
+    data: Path  # the folder with the scans
+    device: str
+    with_peers: bool
+    grow: int = 1  # scales the workloads that are not read from a scan
+
+
+class Job(NamedTuple):
+    """One row of a table. Nothing is allocated before one of its functions is called."""
+
+    name: str
+    measure: Callable[[], Row]
+    longest_pass: Callable[[], Call] | None = None  # prepares a call to profile
 
 
 def passes(function: Callable[..., Tensor], args: Sequence[Any], spread: float = 0) -> list[Call]:
@@ -84,6 +101,11 @@ def replay_time(call: Call) -> float:
     return _median(lambda: _between_events(graph.replay, 5), 0.1)
 
 
+def timer(device: str, waits: bool = False) -> Callable[[Call], float]:
+    """Return how to time a call. One that ``waits`` for the GPU cannot be replayed."""
+    return wall_time if device == "cpu" else eager_time if waits else replay_time
+
+
 def peak_megabytes(call: Call, device: str) -> float:
     """Return the most memory that a call holds beyond what existed before it."""
     if device == "cuda":
@@ -122,30 +144,13 @@ def print_kernels(title: str, call: Call, device: str) -> None:
         print(f"  {duration:8.3f}  {name.partition('(')[0][:80]}")
 
 
-def format_time(milliseconds: float) -> str:
-    """Round to about three digits."""
-    return f"{milliseconds:.{sum(milliseconds < bound for bound in (1, 10, 100))}f}"
-
-
-def times(timer: Callable[[Call], float], calls: Sequence[Call]) -> str:
-    """Return a cell with the time of each call."""
-    return " / ".join(format_time(timer(call)) for call in calls)
-
-
-def print_row(columns: dict[str, str], with_header: bool) -> None:
-    """Print a row of a Markdown table."""
-    if with_header:
-        print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
-    print("| " + " | ".join(columns.values()) + " |", flush=True)
-
-
 def checked_error(
     ours: Callable[..., Tensor], formula: Callable[..., Tensor], args: Sequence[Any]
 ) -> float:
     """Compare with the formula in float64, and stop if the result is not good enough to time."""
     actual = output_and_gradients(ours, args)
     wide = place(args, actual[0].device, torch.float64)
-    for ours_leaf, leaf in zip(tree_leaves(args), tree_leaves(wide), strict=True):
+    for (_, ours_leaf), (_, leaf) in zip(named_leaves(args), named_leaves(wide), strict=True):
         if isinstance(leaf, Tensor):
             leaf.requires_grad_(ours_leaf.requires_grad)
     expected = output_and_gradients(formula, wide)

@@ -1,15 +1,18 @@
 """Time a Case beside its formula under torch.compile, after checking that the two agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks import measure
-from benchmarks.measure import Call
-from benchmarks.workloads import Case
-from torch_pointattn._compare import differentiable, find_operator, find_reference
+from benchmarks.adapters import adapter_cases
+from benchmarks.measure import Call, Job, Row, Setup
+from benchmarks.pooling import pooling_cases
+from benchmarks.workloads import Case, attention_cases, other_cases
+from torch_pointattn.testing.compare import differentiable, find_operator, find_reference
 
 Function = Callable[..., Tensor]
 
@@ -29,35 +32,52 @@ def _passes(case: Case, function: Function, twice: Function, args: Sequence[Any]
     return calls
 
 
-def case_columns(case: Case, device: str, with_peer: bool) -> dict[str, str]:
-    """Return the case's row of the table."""
+def _measure(case: Case, setup: Setup) -> Row:
     ours = case.function or find_operator(case.operator)
     formula = case.formula or find_reference(case.operator)
     args = case.arguments()
     error = measure.checked_error(ours, formula, args)
     calls = _passes(case, ours, ours, args)
-    on_gpu = measure.eager_time if case.function else measure.replay_time  # Adapters may wait.
-    timer = on_gpu if device == "cuda" else measure.wall_time
-    columns = {
-        "Operator": f"`{case.operator}`, {case.workload}",
-        "Ours": measure.times(timer, calls),
-    }
-    peaks = [measure.peak_megabytes(calls[:2][-1], device)]
-    if with_peer:
-        torch.compiler.reset()
-        peer_calls = _passes(case, torch.compile(formula, fullgraph=True), formula, args)
-        columns["Compiled"] = measure.times(timer, peer_calls)
-        peaks.append(measure.peak_megabytes(peer_calls[:2][-1], device))
-    if device == "cuda":
-        columns["Ours, eager"] = measure.times(measure.eager_time, calls)
+    timer = measure.timer(setup.device, waits=case.function is not None)  # Adapters may wait.
+    row: Row = {"Ours": [*map(timer, calls)]}
+    peaks: Row = {"Our peak, MB": measure.peak_megabytes(calls[:2][-1], setup.device)}
+    for name, peer in {"Compiled": formula, "Dense": case.dense}.items():
+        if peer and setup.with_peers:
+            torch.compiler.reset()
+            peer_calls = _passes(case, torch.compile(peer, fullgraph=True), peer, args)
+            row[name] = [*map(timer, peer_calls)]
+            peak = measure.peak_megabytes(peer_calls[:2][-1], setup.device)
+            peaks.setdefault("Compiled peak, MB", peak)
+    if setup.device == "cuda":
+        row["Ours, eager"] = [*map(measure.eager_time, calls)]
         torch.use_deterministic_algorithms(True)
-        columns["Ours, deterministic"] = measure.times(timer, calls)
+        row["Ours, deterministic"] = [*map(timer, calls)]
         torch.use_deterministic_algorithms(False)
-    columns["Peak MB"] = " vs ".join(f"{peak:.0f}" for peak in peaks)
-    return columns | {"Error": f"{error:.0e}"}
+    return row | peaks | {"Error": error}
 
 
-def profile_case(case: Case, device: str) -> None:
-    """List the kernels of the longest pass."""
+def _longest_pass(case: Case) -> Call:
     ours = case.function or find_operator(case.operator)
-    measure.print_kernels(case.name, _passes(case, ours, ours, case.arguments())[-1], device)
+    return _passes(case, ours, ours, case.arguments())[:2][-1]
+
+
+def _jobs(cases: Iterable[Case], setup: Setup) -> Iterator[Job]:
+    for case in cases:
+        name = f"`{case.operator}`, {case.workload}"
+        yield Job(name, partial(_measure, case, setup), partial(_longest_pass, case))
+
+
+def attention_jobs(setup: Setup) -> Iterator[Job]:
+    return _jobs(attention_cases(setup.data, setup.device, setup.grow), setup)
+
+
+def other_jobs(setup: Setup) -> Iterator[Job]:
+    return _jobs(other_cases(setup.data, setup.device, setup.grow), setup)
+
+
+def pooling_jobs(setup: Setup) -> Iterator[Job]:
+    return _jobs(pooling_cases(setup.data, setup.device), setup)
+
+
+def adapter_jobs(setup: Setup) -> Iterator[Job]:
+    return _jobs(adapter_cases(setup.data, setup.device), setup)

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 
 import torch_pointattn as pa
 from benchmarks import measure
-from benchmarks.measure import Call
-from benchmarks.scans import load_scan, one_in
-from benchmarks.shapes import SHAPES, draw_shape
+from benchmarks.measure import Call, Job, Row, Setup
+from torch_pointattn.testing.scans import load_scan, one_in
+from torch_pointattn.testing.shapes import SHAPES, draw_shape
 
 SCANS = ("rooms", "street")
 SHAPE_SIZE = 180_000
@@ -20,11 +21,12 @@ SHAPE_SIZE = 180_000
 OPERATIONS: dict[str, Callable[[Tensor, Tensor], object]] = {
     "`knn`, k = 16": lambda xyz, ptr: pa.knn(xyz, 16, ptr),
     "`knn`, 32 within 0.1": lambda xyz, ptr: pa.knn(xyz, 32, ptr, radius=0.1),
-    "`farthest_point_sample`, 1 in 4": lambda xyz, ptr: pa.farthest_point_sample(
+    "`farthest_point_sample`, ratio 0.25": lambda xyz, ptr: pa.farthest_point_sample(
         xyz, ptr, ratio=0.25
     ),
     "`voxel_windows`, 0.3 with bins": lambda xyz, ptr: pa.voxel_windows(xyz, 0.3, ptr, bins=24),
 }
+CURVE, STRATIFIED = "`curve_windows`, 0.04", "`stratified_graph`, 0.16 with `rel`"
 
 
 def _time(call: Call, device: str) -> float:
@@ -55,57 +57,54 @@ def _peers(xyz: Tensor, ptr: Tensor) -> dict[str, list[Call]]:
     return dict(zip(OPERATIONS, settings, strict=False))
 
 
-def scan_calls(xyz: Tensor, ptr: Tensor) -> dict[str, Call]:
-    """Return a call of each operation on these clouds."""
-    samples, _ = one_in(8, xyz, ptr)
-    return {name: partial(call, xyz, ptr) for name, call in OPERATIONS.items()} | {
-        "`curve_windows`, 0.04": partial(pa.curve_windows, xyz, 0.04, 128, ptr),
-        "`stratified_graph`, 0.16 with `rel`": partial(
-            pa.stratified_graph, xyz, 0.16, samples, ptr, step=0.01
-        ),
+def _scan_call(name: str, scan: str, setup: Setup) -> Call:
+    xyz, ptr = load_scan(setup.data, scan, setup.device)
+    if name == STRATIFIED:
+        return partial(pa.stratified_graph, xyz, 0.16, one_in(8, xyz, ptr)[0], ptr, step=0.01)
+    if name == CURVE:
+        return partial(pa.curve_windows, xyz, 0.04, 128, ptr)
+    return partial(OPERATIONS[name], xyz, ptr)
+
+
+def _measure_scan(name: str, scan: str, setup: Setup) -> Row:
+    call, device = _scan_call(name, scan, setup), setup.device
+    row: Row = {"Ours": (ours := _time(call, device))}
+    if device == "cuda" and "knn" in name:  # The others wait for a size.
+        row["Ours, replayed"] = measure.replay_time(call)
+    if device == "cpu" and setup.with_peers:
+        peers = _peers(*load_scan(setup.data, scan)).get(name, [])
+        if best := min((_time(peer, device) for peer in peers), default=0):
+            row |= {"Peer": best, "Ratio": best / ours}
+    return row
+
+
+def scan_jobs(setup: Setup) -> Iterator[Job]:
+    for name, scan in product((*OPERATIONS, CURVE, STRATIFIED), SCANS):
+        case = name, scan, setup
+        yield Job(f"{name}, {scan}", partial(_measure_scan, *case), partial(_scan_call, *case))
+
+
+def _small_and_large(name: str, data: Path) -> tuple[Tensor, Tensor]:
+    if name in SHAPES:
+        return draw_shape(name, SHAPE_SIZE), draw_shape(name, 10 * SHAPE_SIZE)
+    xyz, ptr = load_scan(data, name)
+    step = (xyz.amax(0) - xyz.amin(0)) * torch.tensor([1, 0, 0])
+    xyz = xyz + pa.batch_from_ptr(ptr, len(xyz))[:, None] * step  # The clouds go side by side.
+    return xyz, torch.cat([xyz + copy * (len(ptr) - 1) * step for copy in range(10)])
+
+
+def _measure_scaling(name: str, setup: Setup) -> Row:
+    """A cell has the times for one cloud, ten times its points, and those as 1,000 clouds."""
+    (small, large), device = _small_and_large(name, setup.data), setup.device
+    batches = [
+        (xyz.to(device), torch.arange(clouds + 1, device=device) * len(xyz) // clouds)
+        for xyz, clouds in ((small, 1), (large, 1), (large, 1000))
+    ]
+    return {
+        column: [_time(partial(operation, *batch), device) for batch in batches]
+        for column, operation in OPERATIONS.items()
     }
 
 
-def report_scans(data: Path, device: str, with_peer: bool, profile: bool) -> None:
-    """Print the time of each operation on each scan, or with ``profile`` that of its kernels."""
-    if not profile:
-        print("| Operator | Scan | Ours | Peer | Ratio |\n" + "|---" * 5 + "|")
-    for scan in SCANS:
-        xyz, ptr = load_scan(data, scan, device)
-        peers = _peers(xyz, ptr) if with_peer and device == "cpu" and not profile else {}
-        for name, call in scan_calls(xyz, ptr).items():
-            if profile:
-                measure.print_kernels(f"{name}, {scan}", call, device)
-                continue
-            ours, theirs = _time(call, device), " | "
-            if name in peers:
-                best = min(_time(peer, device) for peer in peers[name])
-                theirs = f"{best:.3g} | {best / ours:.1f}"
-            replays = device == "cuda" and "knn" in name  # The others wait for a size.
-            replayed = f" ({measure.replay_time(call):.3g} replayed)" if replays else ""
-            print(f"| {name} | {scan} | {ours:.3g}{replayed} | {theirs} |", flush=True)
-
-
-def _small_and_large(data: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
-    for scan in SCANS:
-        xyz, ptr = load_scan(data, scan)
-        step = (xyz.amax(0) - xyz.amin(0)) * torch.tensor([1, 0, 0])
-        xyz = xyz + pa.batch_from_ptr(ptr, len(xyz))[:, None] * step  # The clouds go side by side.
-        yield scan, xyz, torch.cat([xyz + copy * (len(ptr) - 1) * step for copy in range(10)])
-    for shape in SHAPES:
-        yield shape, draw_shape(shape, SHAPE_SIZE), draw_shape(shape, 10 * SHAPE_SIZE)
-
-
-def report_scaling(data: Path, device: str) -> None:
-    """Print the times for one cloud / ten times its points / those as 1,000 clouds."""
-    print("| Points | " + " | ".join(OPERATIONS) + " |\n" + "|---" * (1 + len(OPERATIONS)) + "|")
-    for name, small, large in _small_and_large(data):
-        batches = [
-            (xyz.to(device), torch.arange(clouds + 1, device=device) * len(xyz) // clouds)
-            for xyz, clouds in ((small, 1), (large, 1), (large, 1000))
-        ]
-        times = (
-            [_time(partial(f, *batch), device) for batch in batches] for f in OPERATIONS.values()
-        )
-        cells = (" / ".join(map(measure.format_time, cell)) for cell in times)
-        print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+def scaling_jobs(setup: Setup) -> Iterator[Job]:
+    return (Job(name, partial(_measure_scaling, name, setup)) for name in (*SCANS, *SHAPES))

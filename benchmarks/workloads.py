@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import torch_pointattn as pa
-from benchmarks.scans import room_graph, room_neighbors
+from torch_pointattn.testing.scans import room_graph, room_neighbors
 
 HEADS, CHANNELS, TABLE_ROWS = 3, 16, 64
 
@@ -27,10 +27,7 @@ class Case:
     formula: Callable[..., Tensor] | None = None  # the peer, if not the operator's reference
     spread: float = 0  # of the logarithm of a factor on each row of the incoming gradient
     function: Callable[..., Tensor] | None = None  # ours, if not the operator of that name
-
-    @property
-    def name(self) -> str:
-        return f"{self.operator}, {self.workload}"
+    dense: Callable[..., Tensor] | None = None  # a second peer, for rows of equal length
 
 
 def draw_floats(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -104,8 +101,10 @@ def _uneven_arguments(kind: str, with_tables: bool, device: str, grow: int) -> t
     return _attention_arguments(pa.Graph(ptr, index, rel if with_tables else None), HEADS)
 
 
-def _attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
+def attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
+    """The rooms are read from the folder ``data``, and ``grow`` scales the other workloads."""
     bind, case = functools.partial, functools.partial(Case, "neighbor_attention")
+    on_gpu = device == "cuda"  # On a CPU the peer takes minutes for each case.
     for workload, stage, dtype in (
         ("room-1", 1, torch.float32),
         ("room-1, bfloat16", 1, torch.bfloat16),
@@ -113,14 +112,13 @@ def _attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
     ):
         arguments = bind(_stratified_arguments, stage, dtype, data, device)
         yield case(workload, arguments)
-        if stage == 1:
+        if stage == 1 and on_gpu:
             yield case(f"{workload}, uneven gradient", arguments, spread=1)
     yield case("room-1, near keys", bind(_near_head_arguments, data, device))
-    for channels in (16, 32, 64):
+    for channels in (16, 32, 64) if on_gpu else (16,):
         arguments = bind(_nearest_arguments, channels, data, device)
-        yield case(f"room-knn, D = {channels}", arguments)
-        yield case(f"room-knn, D = {channels}, dense peer", arguments, formula=_dense_attention)
-    for with_tables in (True, False):
+        yield case(f"room-knn, D = {channels}", arguments, dense=_dense_attention)
+    for with_tables in (True, False) if on_gpu else ():
         for kind in ("even", "hub row", "hub key"):
             workload = f"random, {kind}" + ("" if with_tables else ", no tables")
             yield case(workload, bind(_uneven_arguments, kind, with_tables, device, grow))
@@ -157,9 +155,7 @@ def _fuse_all_arguments(device: str, grow: int) -> tuple[Any, ...]:
     return q, k, *tables, *vectors, mask, side, side, side, side, heads
 
 
-def cases(data: Path, device: str, grow: int = 1) -> Iterator[Case]:
-    """Yield every case. The rooms are read from the folder ``data``; ``grow`` scales the others."""
-    yield from _attention_cases(data, device, grow)
+def other_cases(data: Path, device: str, grow: int) -> Iterator[Case]:
     bind = functools.partial
     for operator in (
         "dot_prod_with_idx_v3",

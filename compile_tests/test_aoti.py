@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from torch_pointattn._inputs import draw_clouds
+from torch_pointattn.testing.inputs import draw_clouds
 
 
 class Attend(torch.nn.Module):

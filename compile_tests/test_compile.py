@@ -6,19 +6,18 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from compile_tests.programs import OTHER, TRACED, arguments, each_operator
-from tests.samples import SAMPLES, assert_matches, samples
-from torch_pointattn._compare import find_operator, output_and_gradients, place
+from torch_pointattn.testing.compare import find_operator, output_and_gradients, place
+from torch_pointattn.testing.suite.programs import (
+    OTHER,
+    TRACED,
+    arguments,
+    assert_same_as_eager,
+    compiled,
+    each_operator,
+)
+from torch_pointattn.testing.suite.samples import SAMPLES, assert_matches, samples
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def compiled(function, **options):
-    return torch.compile(lambda *args: function(*args), fullgraph=True, **options)
-
-
-def assert_same_as_eager(function, eager, args, dtype=torch.float32):
-    assert_matches(output_and_gradients(function, args), output_and_gradients(eager, args), dtype)
 
 
 @each_operator

@@ -12,8 +12,8 @@ from PIL import Image
 import torch_pointattn as pa
 from examples.command import load_network
 from examples.scenes import generate
-from tests.process import ROOT, run_python
 from torch_pointattn._libraries import CPU_LIBRARY
+from torch_pointattn.testing.suite.process import ROOT, run_python
 
 
 @pytest.fixture(scope="module")

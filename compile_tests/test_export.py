@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from compile_tests.programs import OTHER, AllCalls, Call, each_operator, export
-from tests.process import run_python
-from tests.samples import assert_matches
+from torch_pointattn.testing.suite.process import run_python
+from torch_pointattn.testing.suite.programs import OTHER, AllCalls, Call, each_operator, export
+from torch_pointattn.testing.suite.samples import assert_matches
 
 RUN_PACKAGE = """
 import sys

@@ -1,49 +1,17 @@
 """From raw coordinates to attention in one graph, through sizes that depend on the data."""
 
-import io
-
 import pytest
 import torch
 from torch.export import Dim
 
 import torch_pointattn as pa
-from compile_tests.test_compile import assert_same_as_eager, compiled
-from tests.samples import assert_matches
-from torch_pointattn._compare import identical, place
-from torch_pointattn._inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.compare import identical
+from torch_pointattn.testing.inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.suite.models import Chain, chain_inputs
+from torch_pointattn.testing.suite.programs import assert_same_as_eager, compiled, package
+from torch_pointattn.testing.suite.samples import assert_matches
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-class Chain(torch.nn.Module):
-    """Two stages of a U-Net, which between them call every operator of geometry and pooling."""
-
-    def forward(self, x, table, xyz, ptr):
-        samples, coarse_ptr = pa.farthest_point_sample(xyz, ptr, count=ptr.diff() // 4 + 1)
-        graph = pa.stratified_graph(xyz, 0.16, samples, ptr, shift=0.5, step=0.01, origin=(0, 0, 0))
-        x = pa.neighbor_attention(x, x, x, graph, table_q=table)
-
-        coarse_xyz = xyz[samples]
-        index, _ = pa.knn(xyz, 8, ptr, queries=coarse_xyz, query_ptr=coarse_ptr, radius=0.4)
-        y = pa.pool(x, pa.Graph.from_neighbors(index), "max") + pa.group(x, index).sum(1)
-        cells = pa.voxel_windows(coarse_xyz, 0.5, coarse_ptr, bins=4)
-        graph = pa.relative_bins(coarse_xyz, cells.to_graph(), 0.64, 0.02)
-        y = pa.neighbor_attention(y, y, y, graph, table_v=table)
-        y = pa.window_attention(y, y, y, cells, table_k=table)
-
-        fewer, fewer_ptr = pa.farthest_point_sample(coarse_xyz, coarse_ptr, ratio=0.5)
-        patches = pa.curve_windows(coarse_xyz[fewer], 0.05, 4, fewer_ptr, curve="z-trans")
-        z = pa.unpool(pa.pool(pa.group(y, fewer), patches, "mean"), patches)
-        return x + pa.interpolate(
-            z, *pa.knn(coarse_xyz[fewer], 3, fewer_ptr, queries=xyz, query_ptr=ptr)
-        )
-
-
-def chain_inputs(device, *sizes):
-    xyz, ptr = draw_clouds(*sizes)
-    torch.manual_seed(0)
-    features = torch.randn(len(xyz), 2, 16), torch.randn(3, 64, 2, 16)
-    return *place(features, device, torch.float32), xyz.to(device), ptr.to(device)
 
 
 def test_chain_compiles_once_with_its_backward(device):
@@ -52,15 +20,6 @@ def test_chain_compiles_once_with_its_backward(device):
     with torch.compiler.set_stance("fail_on_recompile"):
         for sizes in ((300, 211), (0, 2)):
             assert_same_as_eager(function, Chain(), chain_inputs(device, *sizes))
-
-
-def package(module, inputs, sizes, folder):
-    program, file = torch.export.export(module, inputs, dynamic_shapes=sizes), io.BytesIO()
-    torch.export.save(program, file)
-    file.seek(0)
-    path = str(folder / "package.pt2")
-    torch._inductor.aoti_compile_and_package(torch.export.load(file), package_path=path)
-    return torch._inductor.aoti_load_package(path)
 
 
 @torch.no_grad()

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from benchmarks.step import InHalves
-from compile_tests.test_geometry import package
-from tests.samples import assert_matches
-from tests.test_layers import model_inputs, small_model
 from torch_pointattn import nn
+from torch_pointattn.testing.autocast import InHalves
+from torch_pointattn.testing.suite.models import model_inputs, small_model
+from torch_pointattn.testing.suite.programs import package
+from torch_pointattn.testing.suite.samples import assert_matches
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from compile_tests.programs import Call, export
-from tests.test_registration import registered_operators
-from torch_pointattn._inputs import OPERATORS
+from torch_pointattn.testing.inputs import OPERATORS
+from torch_pointattn.testing.suite.dispatch import registered_operators
+from torch_pointattn.testing.suite.programs import Call, export
 
 expecttest = pytest.importorskip("expecttest")
 
@@ -58,7 +58,7 @@ index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
 index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
 interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)
 knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, float? radius=None) -> (Tensor, Tensor)
-neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
+neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None, bool with_rest=True) -> (Tensor, Tensor, Tensor)
 pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)
 ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor
 ptr_from_offset(Tensor offset) -> Tensor
@@ -69,7 +69,7 @@ stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float
 subtraction(Tensor input1, Tensor input2, Tensor idx) -> Tensor
 unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
 voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
-window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None) -> (Tensor, Tensor, Tensor)
+window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None, bool with_rest=True) -> (Tensor, Tensor, Tensor)
 """,
     )
 

@@ -23,6 +23,7 @@ from examples.files import read_scenes
 from examples.network import GroundNet
 from examples.paths import FileError, check_new, writing
 from examples.scenes import Scene
+from torch_pointattn._torch_internals import keep_one_graph_under_ddp
 
 STEPS, BATCH, CROP = 3000, 2, 4096
 RATE, WARM_UP = 4e-3, 0.05
@@ -114,7 +115,7 @@ def train(
     scenes = [Scene(scene.name, scene.xyz[kept], scene.ground[kept]) for scene, kept in thinned]
     forward: Any = torch.compile(network, fullgraph=True, dynamic=True) if compiled else network
     if distributed.is_initialized():
-        torch._dynamo.config.optimize_ddp = False  # It would cut the graph into pieces.
+        keep_one_graph_under_ddp()
         forward = DistributedDataParallel(forward)
 
     progress = tqdm(range(done, steps), "Training", steps, initial=done, disable=rank > 0)

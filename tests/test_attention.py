@@ -8,10 +8,11 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_pointattn as pa
-from tests.samples import DTYPES, TINY, Sample, assert_matches
-from tests.test_derivatives import ATOMICS, tiny
-from torch_pointattn._compare import differentiable, output_and_gradients, place
-from torch_pointattn._inputs import TERMS, Sizes
+from torch_pointattn.testing.compare import differentiable, output_and_gradients, place
+from torch_pointattn.testing.inputs import TERMS, Sizes
+from torch_pointattn.testing.suite.assertions import assert_filled
+from torch_pointattn.testing.suite.samples import DTYPES, TINY, Sample, assert_matches
+from torch_pointattn.testing.suite.subjects import ATOMICS, tiny
 
 SUBSETS = [terms for n in range(6) for terms in itertools.combinations(TERMS, n)]
 each_subset = pytest.mark.parametrize("terms", SUBSETS, ids=lambda terms: "+".join(terms) or "none")
@@ -92,10 +93,6 @@ def attend(values, neighbors, device, dtype=torch.float32, shape=(1, 16), bias=N
         leaves.append(bias)
     out = pa.neighbor_attention(q, leaves[2], v, graph, bias=bias)
     return out, *torch.autograd.grad(out.sum(), leaves)
-
-
-def assert_filled(actual, value, rtol=1e-5):
-    torch.testing.assert_close(actual, torch.full_like(actual, value), rtol=rtol, atol=0)
 
 
 @pytest.mark.parametrize("keys", [256, 257, 1025, 1_000_003])

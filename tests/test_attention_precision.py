@@ -5,26 +5,19 @@ import functools
 import pytest
 import torch
 
-from benchmarks.scans import room_graph
-from tests.samples import Sample, assert_matches, assert_rows_match
-from torch_pointattn._compare import differentiable, place
-from torch_pointattn._inputs import TERMS, Sizes
+from torch_pointattn.testing.compare import place
+from torch_pointattn.testing.inputs import TERMS, Sizes
+from torch_pointattn.testing.scans import room_graph
+from torch_pointattn.testing.suite.assertions import (
+    ATTENTION,
+    assert_within_twice_the_formula,
+    exact_results,
+    results,
+    seeded_randn,
+)
+from torch_pointattn.testing.suite.samples import Sample, assert_matches, assert_rows_match
 
-ATTENTION = Sample("neighbor_attention", Sizes())
 each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-
-
-def results(function, args, grad):
-    out = function(*args)
-    return [out.detach(), *torch.autograd.grad(out, differentiable(args), grad.to(out))]
-
-
-def exact_results(args, grad, sample=ATTENTION):
-    return results(sample.formula, place(args, grad.device, torch.float64), grad)
-
-
-def seeded_randn(*shape, device):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device)
 
 
 @functools.cache
@@ -107,20 +100,6 @@ def test_equal_terms_into_one_table_row(device, either_mode):
         grad[:, 0], torch.full_like(grad[:, 0], 0.1 * rows), rtol=1e-4, atol=0
     )
     assert (grad[:, 1:] == 0).all()
-
-
-def assert_within_twice_the_formula(args, grad, sample=ATTENTION):
-    """Where float16 cannot hold the true value, ours must not be finite either."""
-    ours, stock = (results(f, args, grad) for f in (sample.function, sample.formula))
-    largest = torch.finfo(grad.dtype).max
-    for i, (*candidates, exact) in enumerate(
-        zip(ours, stock, exact_results(args, grad, sample), strict=True)
-    ):
-        assert not candidates[0][exact.abs() > 1.01 * largest].isfinite().any()
-        differences = [(x - exact).where(exact.abs() < 0.99 * largest, 0) for x in candidates]
-        assert differences[0].isfinite().all()
-        error, stock_error = (x.nan_to_num(torch.inf).abs().max() for x in differences)
-        assert error <= 2 * stock_error, f"result {i} is off by {error:.2e}, not {stock_error:.2e}"
 
 
 @each_half_type

@@ -3,41 +3,21 @@
 import pytest
 import torch
 
-from tests.process import run_python
-from tests.samples import SAMPLES, raises
 from torch_pointattn import _libraries
-
-
-def put(position, value):
-    def change(x):
-        x = x.clone()
-        x[position] = value
-        return x
-
-    return change
-
-
-def wide(position, value):
-    return lambda x: put(position, value)(x.long())
-
-
-def given(value):
-    return lambda x: x.new_tensor(value) if isinstance(x, torch.Tensor) else value
-
-
-def shorter(x):
-    return x[:-1]
-
-
-def narrower(x):
-    return x[..., :-1]
-
-
-def first(x):
-    return x[0]
-
-
-to_float, to_double, to_int = torch.Tensor.float, torch.Tensor.double, torch.Tensor.int
+from torch_pointattn.testing.suite.process import run_python
+from torch_pointattn.testing.suite.samples import SAMPLES, raises
+from torch_pointattn.testing.suite.spoilers import (
+    first,
+    given,
+    ids,
+    narrower,
+    put,
+    shorter,
+    to_double,
+    to_float,
+    to_int,
+    wide,
+)
 
 STEP2 = "attention_step2_with_rel_pos_value_v2"
 ATTEND, WINDOW = "neighbor_attention", "window_attention"
@@ -80,7 +60,7 @@ BAD_TYPES_AND_SHAPES = [
     ("edge_softmax", "ptr", given([]), f"ptr {PTR} an empty tensor"),
     ("edge_softmax", "ptr", given([0]), f"ptr {PTR} a single boundary"),
     (ATTEND, "q", first, "q must have shape (N, H, D), got (3, 16)"),
-    (ATTEND, "q", shorter, "ptr must have shape (23,) to match q, with a leading zero, got (24,)"),
+    (ATTEND, "q", shorter, "ptr must have shape (23,) to match q and a leading zero, got (24,)"),
     (ATTEND, "k", narrower, "k must have shape (M, 3, 16) to match q, got (29, 3, 15)"),
     (ATTEND, "v", shorter, "v must have shape (29, 3, 16) to match k, got (28, 3, 16)"),
     (ATTEND, "v", to_double, "v must be float32 like q, got float64"),
@@ -191,10 +171,6 @@ def call_spoiled(operator, argument, change, device):
     position = [entry.name for entry in sample.overload._schema.arguments].index(argument)
     args[position] = change(args[position])
     return sample.function(*args)
-
-
-def ids(table):
-    return [f"{row[0]}-{row[1]}-{number}" for number, row in enumerate(table)]
 
 
 ALL = BAD_TYPES_AND_SHAPES + BAD_VALUES + BAD_LEGACY_VALUES

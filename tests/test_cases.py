@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.samples import DTYPES
+from torch_pointattn.testing.suite.samples import DTYPES
 
 
 def attend(logits, values, device, dtype=torch.float32):

@@ -4,10 +4,17 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.compat import calls
-from tests.samples import samples
-from tests.subjects import ADAPTERS, LAYERS, WAITING, each_subject, of_floats, subject
-from torch_pointattn._compare import differentiable
+from torch_pointattn.testing.compare import differentiable
+from torch_pointattn.testing.suite import calls
+from torch_pointattn.testing.suite.samples import samples
+from torch_pointattn.testing.suite.subjects import (
+    ADAPTERS,
+    LAYERS,
+    WAITING,
+    each_subject,
+    of_floats,
+    subject,
+)
 
 
 def forward_and_backward(function, inputs):

@@ -6,23 +6,10 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from tests.samples import FLOATING, TINY, Sample
-from tests.subjects import of_floats
-from torch_pointattn._compare import differentiable
+from torch_pointattn.testing.suite.samples import FLOATING, TINY
+from torch_pointattn.testing.suite.subjects import ATOMICS, tiny
 
 each_operator = pytest.mark.parametrize("operator", FLOATING)
-ATOMICS = 1e-12  # the order of a sum may change between two runs on a GPU
-
-
-def tiny(operator, device, sizes=TINY):
-    """Return our function, the reference and their floating arguments."""
-    sample = Sample(operator, sizes)
-    args = sample.arguments(device, torch.float64)
-    return (
-        of_floats(sample.function, args),
-        of_floats(sample.formula, args),
-        tuple(differentiable(args)),
-    )
 
 
 @each_operator

@@ -5,11 +5,11 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import torch_pointattn as pa
-from tests.samples import Sample, assert_matches, samples
-from tests.subjects import LAYERS
 from torch_pointattn import nn
-from torch_pointattn._inputs import Sizes, draw_clouds
 from torch_pointattn.compat import pointops, sptr
+from torch_pointattn.testing.inputs import Sizes, draw_clouds
+from torch_pointattn.testing.suite.samples import Sample, assert_matches, samples
+from torch_pointattn.testing.suite.subjects import LAYERS
 
 
 def contextual_layer():

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import torch_pointattn as pa
-from tests.process import ROOT, run_python
+from torch_pointattn.testing.suite.process import ROOT, run_python
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 

@@ -6,9 +6,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import torch_pointattn as pa
-from tests.samples import Sample
-from torch_pointattn._compare import output_and_gradients
-from torch_pointattn._inputs import Sizes
+from torch_pointattn.testing.compare import output_and_gradients
+from torch_pointattn.testing.inputs import Sizes
+from torch_pointattn.testing.suite.samples import Sample
 
 
 def count(call):

@@ -3,27 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_pointattn as pa
-from benchmarks.scans import load_scan
-from benchmarks.shapes import SHAPES, draw_shape
-from tests.samples import DTYPES, every_other, misaligned, transposed
 from torch_pointattn import reference
-from torch_pointattn._compare import identical
-from torch_pointattn._inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.compare import identical
+from torch_pointattn.testing.inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.scans import load_scan
+from torch_pointattn.testing.shapes import SHAPES, draw_shape
+from torch_pointattn.testing.suite.assertions import check
+from torch_pointattn.testing.suite.samples import DTYPES, every_other, misaligned, transposed
 
 each_operator = pytest.mark.parametrize("name", GEOMETRY)
-
-
-def check(name, device, *args, layout=torch.clone, **options):
-    """Call an operator on ``device``, and its reference on the CPU."""
-    given = args, options
-    moved, moved_options = tree_map_only(torch.Tensor, lambda x: layout(x.to(device)), given)
-    actual = getattr(pa, name)(*moved, **moved_options)
-    assert {x.device.type for x in tree_leaves(actual) if x is not None} == {device}
-    assert identical(actual, getattr(reference, name)(*args, **options))
-    return actual
 
 
 def check_typical(name, device, xyz, ptr):

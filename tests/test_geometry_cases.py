@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.process import run_python
-from tests.samples import raises
-from torch_pointattn._inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.suite.process import run_python
+from torch_pointattn.testing.suite.samples import raises
 
 
 def on_x_axis(values, device, dtype=torch.float32):

@@ -9,8 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
-from tests.samples import assert_matches
-from torch_pointattn._inputs import OPERATORS
+from torch_pointattn.testing.inputs import OPERATORS
+from torch_pointattn.testing.suite.samples import assert_matches
 
 RECORDING = dict(np.load(Path(__file__).parent / "data" / "legacy_golden.npz"))
 CASES = json.loads(str(RECORDING["cases"]))

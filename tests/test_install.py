@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import build_libraries
-from tests.process import ROOT, run_python
 from torch_pointattn import _libraries
+from torch_pointattn.testing.suite.process import ROOT, run_python
 
 
 @pytest.fixture
@@ -19,9 +19,10 @@ def program(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     for name in ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "TORCH_POINTATTN_CUDA"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TORCH_POINTATTN_NATIVE", "0")
     monkeypatch.setattr(build_libraries, "OBJECTS", tmp_path / "objects")
     monkeypatch.setattr(build_libraries, "LIBRARIES", tmp_path / "lib")
-    monkeypatch.setattr(build_libraries, "SANITIZED", "")
+    monkeypatch.setattr(build_libraries, "VARIANT", "")
 
     def write(name, script):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -72,6 +73,31 @@ def test_nvcc_calls_the_chosen_compiler(program, headers, tmp_path, monkeypatch)
         build_libraries.build()
     host = re.search(r"-ccbin (\S+)", (tmp_path / "objects/build.ninja").read_text())[1]
     assert subprocess.check_output([host, "-c"], text=True) == "g++-99 -c\n"
+
+
+@pytest.mark.parametrize(
+    ("native", "visible", "gpus"),
+    [("1", "", "no CUDA kernels"), ("1", "8.6", "for sm_86"), ("0", "", "for sm_80, sm_86")],
+)
+def test_native_build_is_for_this_machine(native, visible, gpus, program, headers, monkeypatch):
+    program("nvcc", "echo release 12.4, compute_80 compute_86")
+    program("nvidia-smi", f"echo {visible}")
+    monkeypatch.setenv("TORCH_POINTATTN_NATIVE", native)
+    monkeypatch.setattr(build_libraries, "_find_ninja", lambda: "false")
+    said = []
+    with pytest.raises(SystemExit, match="the build failed"):
+        build_libraries.build(said.append)
+    assert gpus in said[0]
+    if native == "1":
+        assert f"CPU kernels for {_libraries.CPU_TARGET}, and" in said[0]
+
+
+def test_every_source_has_its_flags_stated():
+    sources = [path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".cpp", ".cu")]
+    folders = {
+        re.sub("/(cpu|cuda)$", "", str(x.parent.relative_to(ROOT / "csrc"))) for x in sources
+    }
+    assert folders == set(build_libraries.FOLDERS)
 
 
 def test_old_pytorch_at_build_time(tmp_path):
@@ -132,7 +158,7 @@ OLD_MACHINE = """
 #define cudaDriverGetVersion(version) (*version = 12020)
 #define cudaDeviceGetAttribute(value, name, device) \\
   (*value = name == cudaDevAttrComputeCapabilityMajor ? 6 : 1)
-#include "common/cuda/errors.cu"
+#include "core/cuda/errors.cu"
 int main() {
   for (const auto status : {cudaErrorInsufficientDriver, cudaErrorNoKernelImageForDevice}) {
     try { pointattn::check_cuda(status); } catch (const std::exception& e) { puts(e.what()); }

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.samples import assert_matches
 from torch_pointattn import nn, reference
-from torch_pointattn._compare import identical
-from torch_pointattn._inputs import draw_clouds
+from torch_pointattn.testing.compare import identical
+from torch_pointattn.testing.inputs import draw_clouds
+from torch_pointattn.testing.suite.models import features, model_inputs, small_model
+from torch_pointattn.testing.suite.samples import assert_matches
 
 
 def prepared(layer, device):
@@ -21,11 +22,6 @@ def prepared(layer, device):
     for name, parameter in layer.named_parameters():
         torch.nn.init.normal_(parameter, std=0.5 if "table" in name else 0.3)
     return layer.to(device, torch.float64)
-
-
-def features(device, *shape):
-    generator = torch.Generator().manual_seed(1)
-    return torch.randn(shape, dtype=torch.float64, generator=generator).to(device).requires_grad_()
 
 
 def assert_same(actual, expected, feat, layer):
@@ -155,17 +151,6 @@ def test_down_and_up_as_in_stratified_transformer(device):
         up(coarse, new_xyz, new_ptr, feat, xyz, ptr), up.linear1(feat) + spread
     )
     assert up(*down(feat, xyz), feat, xyz, None).shape == feat.shape
-
-
-def small_model(device, **options):
-    torch.manual_seed(0)
-    sizes = dict(channels=(8, 16, 16), depths=(2, 1, 1), num_heads=(1, 2, 2), quant_size=0.04)
-    return nn.StratifiedUNet(5, 3, **sizes | options).to(device)
-
-
-def model_inputs(device, *sizes):
-    xyz, ptr = (x.to(device) for x in draw_clouds(*sizes))
-    return features(device, len(xyz), 5).detach().float(), xyz, ptr
 
 
 @pytest.mark.parametrize("key_stride", [1, 3, 4, 8])

@@ -8,12 +8,12 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_pointattn as pa
-from tests.process import run_python
-from tests.samples import samples
-from tests.test_layers import model_inputs, small_model
 from torch_pointattn import nn
-from torch_pointattn._compare import output_and_gradients
 from torch_pointattn._libraries import free_host_bytes
+from torch_pointattn.testing.compare import output_and_gradients
+from torch_pointattn.testing.suite.models import model_inputs, small_model
+from torch_pointattn.testing.suite.process import run_python
+from torch_pointattn.testing.suite.samples import samples
 
 
 class MallocInfo(ctypes.Structure):

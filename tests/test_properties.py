@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_pointattn as pa
-from tests.samples import (
+from torch_pointattn.testing.compare import TOLERANCE, identical, output_and_gradients
+from torch_pointattn.testing.inputs import TERMS, Sizes
+from torch_pointattn.testing.suite.assertions import check
+from torch_pointattn.testing.suite.samples import (
     FLOATING,
     PTR,
     Sample,
@@ -15,9 +18,6 @@ from tests.samples import (
     projection_slice,
     transposed,
 )
-from tests.test_geometry import check
-from torch_pointattn._compare import TOLERANCE, identical, output_and_gradients
-from torch_pointattn._inputs import TERMS, Sizes
 
 one_of = st.sampled_from
 DTYPES, INDEX_DTYPES = one_of(list(TOLERANCE)), one_of([torch.int32, torch.int64])

@@ -7,22 +7,16 @@ import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
-from tests.compat.calls import arguments, results
-from tests.process import run_python
-from tests.samples import FLOATING, TINY, Sample, samples
-from torch_pointattn import reference
-from torch_pointattn._compare import differentiable, place
-from torch_pointattn._inputs import GEOMETRY, OPERATORS, draw_clouds
-
-
-def registered_operators():
-    names = torch._C._dispatch_get_all_op_names()
-    prefix = "torch_pointattn::"
-    return sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
+from torch_pointattn import _libraries, reference
+from torch_pointattn.testing.compare import differentiable, place
+from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
+from torch_pointattn.testing.suite.calls import arguments, results
+from torch_pointattn.testing.suite.dispatch import Calls, registered_operators
+from torch_pointattn.testing.suite.process import run_python
+from torch_pointattn.testing.suite.samples import FLOATING, TINY, Sample, samples
 
 
 def test_every_public_operator_has_samples_and_a_reference():
@@ -34,18 +28,6 @@ def test_every_public_operator_has_samples_and_a_reference():
 @samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
 def test_opcheck(sample, device):
     torch.library.opcheck(sample.overload, sample.arguments(device, torch.float64))
-
-
-class Calls(TorchDispatchMode):
-    """Records the last call of each operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls[op._opname] = op, args
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=["float16", "float64"])
@@ -123,18 +105,27 @@ def test_docstring_examples_of_structure(structure):
 
 
 def test_self_check():
-    result = run_python("-m", "torch_pointattn", TORCH_POINTATTN_CPU="portable")
+    narrowest = _libraries.built_cpus().split()[0]
+    result = run_python("-m", "torch_pointattn", TORCH_POINTATTN_CPU=narrowest)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "CPU kernels:  portable" in result.stdout
+    assert f"CPU kernels:  {narrowest}" in result.stdout
     assert result.stdout.count(" ok ") == len(reference.__all__) * (1 + torch.cuda.device_count())
 
 
 @pytest.mark.parametrize("target", ["portable", "avx2"])
 def test_narrower_instruction_set(target):
+    if target not in _libraries.built_cpus().split()[:-1]:
+        pytest.skip("not built; set TORCH_POINTATTN_NATIVE=0")
     tests = [f"tests/test_values.py::{name}" for name in ("test_values", "test_converters")]
     tests += [f"tests/test_geometry.py::test_{x}" for x in ("equals_brute_force", "knn_options")]
     result = run_python("-m", "pytest", "-q", *tests, "-k", "cpu", TORCH_POINTATTN_CPU=target)
     assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_compat_loads_on_first_use():
+    loaded = "print('torch_pointattn.compat' in sys.modules)"
+    result = run_python("-c", f"import sys, torch_pointattn as pa; {loaded}; pa.compat; {loaded}")
+    assert result.stdout.split() == ["False", "True"]
 
 
 def test_unknown_instruction_set():

@@ -11,7 +11,7 @@ import torch
 import torch_pointattn as pa
 from examples import blocks, command, train
 from examples.scenes import generate
-from tests.process import ROOT
+from torch_pointattn.testing.suite.process import ROOT
 
 FOLDER = ROOT / "tests/data/release_0_1_0"
 

@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import torch_pointattn as pa
-from tests.samples import DTYPES, FLOATING, assert_matches
-from tests.subjects import LAYERS, each_subject, subject
-from torch_pointattn._compare import identical, output_and_gradients
-from torch_pointattn._inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.compare import identical, output_and_gradients
+from torch_pointattn.testing.inputs import GEOMETRY, draw_clouds
+from torch_pointattn.testing.suite.samples import DTYPES, FLOATING, assert_matches
+from torch_pointattn.testing.suite.subjects import LAYERS, each_subject, subject
 
 each_layer = pytest.mark.parametrize("name", LAYERS)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.samples import (
+from torch_pointattn.testing.compare import differentiable, output_and_gradients
+from torch_pointattn.testing.suite.samples import (
     ATTENTION,
     DTYPES,
     EDGE,
@@ -16,7 +17,6 @@ from tests.samples import (
     assert_rows_match,
     samples,
 )
-from torch_pointattn._compare import differentiable, output_and_gradients
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -8,13 +8,16 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_pointattn as pa
-from benchmarks.windows import workloads
-from tests.samples import DTYPES, TINY, Sample, assert_matches, raises
-from tests.test_attention import assert_filled
-from tests.test_attention_precision import assert_within_twice_the_formula, seeded_randn
-from tests.test_derivatives import ATOMICS, tiny
-from torch_pointattn._compare import differentiable, output_and_gradients, place
-from torch_pointattn._inputs import TERMS, Sizes
+from torch_pointattn.testing.compare import differentiable, output_and_gradients, place
+from torch_pointattn.testing.inputs import TERMS, Sizes
+from torch_pointattn.testing.suite.assertions import (
+    assert_filled,
+    assert_within_twice_the_formula,
+    seeded_randn,
+)
+from torch_pointattn.testing.suite.samples import DTYPES, TINY, Sample, assert_matches, raises
+from torch_pointattn.testing.suite.subjects import ATOMICS, tiny
+from torch_pointattn.testing.windows import workloads
 
 TABLES = TERMS[:4]
 SUBSETS = [terms for n in range(5) for terms in itertools.combinations(TABLES, n)]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.samples import assert_matches, raises
 from torch_pointattn import reference
-from torch_pointattn._compare import identical, output_and_gradients, place
-from torch_pointattn._inputs import draw_clouds
+from torch_pointattn.testing.compare import identical, output_and_gradients, place
+from torch_pointattn.testing.inputs import draw_clouds
+from torch_pointattn.testing.suite.samples import assert_matches, raises
 
 
 def typical_windows(device):

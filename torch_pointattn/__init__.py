@@ -1,6 +1,9 @@
 """Attention for point clouds, as PyTorch operators that compile and export."""
 
-from torch_pointattn import aoti, compat, nn  # noqa: F401
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+from torch_pointattn import aoti, nn  # noqa: F401
 from torch_pointattn.ops import _flops, _legacy, _vector  # noqa: F401
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
 from torch_pointattn.ops._graph import Graph
@@ -48,3 +51,10 @@ __all__ = [
     "voxel_windows",
     "window_attention",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """``compat`` loads on first use."""
+    if name != "compat":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f"{__name__}.{name}")

@@ -6,7 +6,7 @@ import torch
 
 import torch_pointattn
 from torch_pointattn import _libraries
-from torch_pointattn._compare import (
+from torch_pointattn.testing.compare import (
     TOLERANCE,
     find_operator,
     find_reference,
@@ -15,7 +15,7 @@ from torch_pointattn._compare import (
     place,
     relative_error,
 )
-from torch_pointattn._inputs import GEOMETRY, OPERATORS, Sizes, draw_arguments, draw_clouds
+from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, Sizes, draw_arguments, draw_clouds
 
 
 def _describe_cuda() -> str:

@@ -6,31 +6,45 @@ from pathlib import Path
 
 import torch
 
-_FOLDER = "lib_sanitized" if os.environ.get("TORCH_POINTATTN_SANITIZE") == "1" else "lib"
-CPU_LIBRARY = Path(__file__).parent / _FOLDER / "libtorch_pointattn_cpu.so"
-CUDA_LIBRARY = CPU_LIBRARY.with_name("libtorch_pointattn_cuda.so")
+VARIANT = os.environ.get("TORCH_POINTATTN_VARIANT", "")  # of a build for tests
+_FOLDER = Path(__file__).parent / f"lib_{VARIANT}".rstrip("_")
+CPU_LIBRARY = _FOLDER / "libtorch_pointattn_cpu.so"
+CUDA_LIBRARY = _FOLDER / "libtorch_pointattn_cuda.so"
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    torch.ops.load_library(str(path))
+    library = ctypes.CDLL(str(path))
+    library.torch_pointattn_cpu_target.restype = ctypes.c_char_p
+    library.torch_pointattn_free_host_bytes.restype = ctypes.c_int64
+    return library
 
 
 def _cpu_target() -> str:
-    function = ctypes.CDLL(str(CPU_LIBRARY)).torch_pointattn_cpu_target
-    function.restype = ctypes.c_char_p
-    name: bytes | None = function()
-    if name is None:
-        chosen = os.environ.get("TORCH_POINTATTN_CPU")
+    if name := LOADED[0].torch_pointattn_cpu_target():
+        return name.decode()
+    chosen = os.environ.get("TORCH_POINTATTN_CPU", "")
+    if chosen not in ("", "portable", "avx2", "avx512"):
         raise ImportError(f"TORCH_POINTATTN_CPU must be portable, avx2 or avx512, got {chosen}")
-    return name.decode()
+    raise ImportError(
+        f"torch_pointattn was built for {built_cpus()} alone, which this CPU or "
+        "TORCH_POINTATTN_CPU rules out; run `make build` here, or `pip install .` for every CPU"
+    )
 
 
 def free_host_bytes() -> int:
     """Return how much more memory this process can fill before Linux kills it."""
-    function = ctypes.CDLL(str(CPU_LIBRARY)).torch_pointattn_free_host_bytes
-    function.restype = ctypes.c_int64
-    return int(function())
+    return LOADED[0].torch_pointattn_free_host_bytes()
+
+
+def built_cpus() -> str:
+    """Return the instruction sets in the CPU library."""
+    return (_FOLDER / "cpus.txt").read_text()
 
 
 def built_gpus() -> str:
     """Return the architectures in the CUDA library, in nvcc's names."""
-    return CUDA_LIBRARY.with_name("gpus.txt").read_text()
+    return (_FOLDER / "gpus.txt").read_text()
 
 
 if torch.__version__ < "2.10.0a0":
@@ -44,8 +58,6 @@ if not CPU_LIBRARY.exists():
         "Run `pip install .` or `make build` in the checkout."
     )
 
-torch.ops.load_library(str(CPU_LIBRARY))
-CPU_TARGET = _cpu_target()
 HAS_CUDA = torch.version.cuda is not None and CUDA_LIBRARY.exists()
-if HAS_CUDA:
-    torch.ops.load_library(str(CUDA_LIBRARY))
+LOADED = [_load(path) for path in (CPU_LIBRARY, CUDA_LIBRARY)[: 1 + HAS_CUDA]]
+CPU_TARGET = _cpu_target()

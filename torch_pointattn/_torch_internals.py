@@ -3,15 +3,92 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._ops import OpOverload as OpOverload  # for annotations
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.fx.node import map_arg
 from torch.utils import _pytree
 
-_ASSERT = torch.ops.aten._assert_scalar.default
+# Nested arguments. PyTorch's pytrees have no public name.
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+
+# Tells the tracer a fact about symbolic sizes, and checks it when they are known.
+assume = torch._check
+
+# An operator's autograd kernel records such a function, as PyTorch's C++ kernels do. The public
+# register_autograd gives silent zeros under jvp, and fails under torch.func.grad.
+SingleLevelFunction = _SingleLevelFunction
+any_requires_grad = torch._C._any_requires_grad
+
+# Guards that a dispatch kernel needs. They cost a fraction of what torch.autocast does.
+without_autocast, without_keys = torch._C._DisableAutocast, torch._C._ExcludeDispatchKeyGuard
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    """An operator has no public accessor for its schema."""
+    return op._schema
+
+
+def name_of(op: OpOverload) -> str:
+    """Return an operator's name without its namespace."""
+    return op._opname
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Tell a real tensor from one that is being traced."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def below_autograd(op: OpOverload, keys: Any, args: Sequence[Any]) -> Any:
+    """Go on from an autograd kernel to the next one."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def is_forward_mode_active() -> bool:
+    """Tell whether tensors may have tangents, far faster than by asking each."""
+    return forward_ad._current_level >= 0
+
+
+def apply_single_level(function: Any, run: Callable[[], Any], *args: Any) -> Any:
+    """Apply a ``SingleLevelFunction`` whose forward calls ``run``, also under ``torch.func``."""
+    if not torch._C._are_functorch_transforms_active():
+        return function.apply(run, *args)
+    modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+    def run_in_outer_modes() -> Any:
+        # apply() turns both modes off, but the outer transforms have yet to record the call.
+        with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+            return run()
+
+    with enable_single_level_autograd_function():
+        return function.apply(run_in_outer_modes, *args)
+
+
+def keep_out_of_cuda_graphs(reason: str) -> None:
+    """Tell Inductor, which runs a fake as it lowers, neither to capture that graph nor to cut it.
+
+    With the public ``cudagraph_unsafe`` tag it would record the parts between the waits again for
+    every size, and PyTorch 2.11 gives wrong results for a ``cat`` of tensors from several parts.
+    """
+    state = sys.modules.get("torch._inductor.virtualized")
+    graph: Any = state and state.V.graph
+    if getattr(graph, "disable_cudagraphs_reason", True) is None:
+        graph.disable_cudagraphs_reason = reason
+        graph.codegen = torch._inductor.config.patch("triton.cudagraphs", False)(graph.codegen)
+
+
+def keep_one_graph_under_ddp() -> None:
+    """Dynamo would cut the graph at DDP's buckets, and has no public switch for that."""
+    torch._dynamo.config.optimize_ddp = False
 
 
 def pin_traced_floats() -> None:
@@ -22,7 +99,7 @@ def pin_traced_floats() -> None:
     the code of an earlier one. A fake calls this, which also covers calls through ``torch.ops``.
     """
     dynamo = sys.modules.get("torch._dynamo.utils")
-    if (node := dynamo and dynamo.get_current_node()) is None:
+    if dynamo is None or (node := dynamo.get_current_node()) is None:
         return
 
     def pin(argument: torch.fx.Node) -> torch.fx.Node | float:
@@ -45,7 +122,7 @@ def assert_on_device(holds: Tensor, message: str) -> None:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Apply a function to the tensors of nested arguments. Pytrees have no public name."""
+    """Apply a function to the tensors of nested arguments."""
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
@@ -59,7 +136,8 @@ def allow_sizes_below(program: torch.export.ExportedProgram, size: int) -> None:
     """Remove assertions such as ``n != 1``, which tracing adds wherever a size could broadcast."""
     import sympy
 
-    for node in program.graph.find_nodes(op="call_function", target=_ASSERT):
+    assertion = torch.ops.aten._assert_scalar.default
+    for node in program.graph.find_nodes(op="call_function", target=assertion):
         condition = node.args[0].meta["val"]
         relation = condition.node.expr if isinstance(condition, torch.SymBool) else None
         if isinstance(relation, sympy.Ne) and relation.rhs in range(size):
@@ -82,3 +160,22 @@ def load_package(path: str | os.PathLike[str]) -> Any:
     import torch._inductor.codecache  # PyTorch 2.10 fails to load a package without it
 
     return torch._inductor.aoti_load_package(os.fspath(path))
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """Have the first compilation serve every size along an axis."""
+    torch._dynamo.mark_dynamic(tensor, axis)
+
+
+def empty_compiler_caches() -> AbstractContextManager[None]:
+    """Return a context in which a build is timed as a user's first would be."""
+    from torch._inductor.utils import fresh_cache
+
+    return fresh_cache()
+
+
+def forget_tuning() -> None:
+    """Keep Inductor from storing which of its kernels' settings it found fastest."""
+    from torch._inductor import config
+
+    config.autotune_local_cache = False

@@ -176,8 +176,8 @@ def _laid_out(x: Tensor) -> Tensor:
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
-def _examples_to_trace(inputs: Any) -> tuple[Any, torch.export.ShapesCollection]:
-    """Return copies of the inputs, and which of their sizes may vary.
+def _examples_to_trace(inputs: Any) -> tuple[Any, Any]:
+    """Return copies of the inputs, and the ``ShapesCollection`` of the sizes that may vary.
 
     Tracing would fix a count of 1. It reads no values, so a batch of one cloud is traced as a batch
     of three: in a ``ptr`` or an ``offset``, and in whatever else has one row.

@@ -24,6 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - name: Install nvcc
         run: |
           pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.0.2'

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "common/runtime.h"
-#include "common/tensor.h"
+#include "core/runtime.h"
+#include "core/tensor.h"
 
-namespace pointattn {
+namespace pointattn::index_mul {
 
 struct IndexMulInputs {
   Tensor x, y;
@@ -13,7 +13,7 @@ struct IndexMulInputs {
 // The outputs come last and are overwritten; grad_x is in the accumulation type.
 // Below, i is index[e], and a tensor named for x has a row per i while the others have one per e.
 template <Target>
-struct IndexMulKernels {
+struct Kernels {
   // out = x * y
   static void forward(const IndexMulInputs& in, const Tensor& out);
 
@@ -28,4 +28,4 @@ struct IndexMulKernels {
                               const Tensor& grad_grad, const Tensor& grad_x, const Tensor& grad_y);
 };
 
-}  // namespace pointattn
+}  // namespace pointattn::index_mul

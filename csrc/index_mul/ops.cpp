@@ -1,10 +1,10 @@
 #include <torch/csrc/stable/ops.h>
 
-#include "common/checks.h"
-#include "common/library.h"
+#include "core/checks.h"
+#include "core/library.h"
 #include "index_mul/kernels.h"
 
-namespace pointattn {
+namespace pointattn::index_mul {
 namespace {
 
 Shape shape_of(const Tensor& tensor) {
@@ -14,7 +14,7 @@ Shape shape_of(const Tensor& tensor) {
 
 IndexMulInputs check_index_mul(const Checks& check, const Tensor& x, const Tensor& y,
                                const Tensor& index) {
-  if (x.dim() == 0) check.fail("x must have shape (N, ...), got ()");
+  if (x.dim() == 0) check.fail(Name("x"), " must have shape (N, ...), got ()");
   return {check.features("x", x, shape_of(x)), check.features("y", y, rows_like("E", x), "x"),
           check.index("index", index, y.size(0), "y", 0, x.size(0))};
 }
@@ -22,7 +22,7 @@ IndexMulInputs check_index_mul(const Checks& check, const Tensor& x, const Tenso
 Tensor index_mul(const Tensor& x, const Tensor& y, const Tensor& index) {
   const IndexMulInputs in = check_index_mul(Checks("index_mul", "x", x), x, y, index);
   const Tensor out = empty(y, y.sizes());
-  on_target([&](auto target) { IndexMulKernels<target>::forward(in, out); });
+  on_target([&](auto target) { Kernels<target>::forward(in, out); });
   return out;
 }
 
@@ -33,7 +33,7 @@ void index_mul_into(Tensor out, const Tensor& x, const Tensor& y, const Tensor& 
   check.features("out", out, shape_of(y), "y");
   const bool suits = out.is_contiguous() && reinterpret_cast<uintptr_t>(out.data_ptr()) % 16 == 0;
   const Tensor result = suits ? out : empty(y, y.sizes());
-  on_target([&](auto target) { IndexMulKernels<target>::forward(in, result); });
+  on_target([&](auto target) { Kernels<target>::forward(in, result); });
   if (!suits) torch::stable::copy_(out, result);
 }
 
@@ -43,7 +43,7 @@ std::tuple<Tensor, Tensor> index_mul_backward(Tensor grad, const Tensor& x, cons
   const IndexMulInputs in = check_index_mul(check, x, y, index);
   grad = check.features("grad", grad, shape_of(y), "y");
   const Tensor grad_x = empty(x, x.sizes(), acc_type(x)), grad_y = empty(y, y.sizes());
-  on_target([&](auto target) { IndexMulKernels<target>::backward(in, grad, grad_x, grad_y); });
+  on_target([&](auto target) { Kernels<target>::backward(in, grad, grad_x, grad_y); });
   return {cast(grad_x, x.scalar_type()), grad_y};
 }
 
@@ -58,8 +58,7 @@ std::tuple<Tensor, Tensor, Tensor> index_mul_double_backward(Tensor grad_grad_x,
   const Tensor grad_grad = empty(y, y.sizes()), grad_y = empty(y, y.sizes());
   const Tensor grad_x = empty(x, x.sizes(), acc_type(x));
   on_target([&](auto target) {
-    IndexMulKernels<target>::double_backward(in, grad, grad_grad_x, grad_grad_y, grad_grad, grad_x,
-                                             grad_y);
+    Kernels<target>::double_backward(in, grad, grad_grad_x, grad_grad_y, grad_grad, grad_x, grad_y);
   });
   return {grad_grad, cast(grad_x, x.scalar_type()), grad_y};
 }
@@ -79,4 +78,4 @@ const Operator kOperators[] = {
 
 POINTATTN_REGISTER(kOperators)
 
-}  // namespace pointattn
+}  // namespace pointattn::index_mul

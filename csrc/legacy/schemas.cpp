@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#ifndef POINTATTN_CUDA
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_pointattn, m) {
   m.def(
       "dot_prod_with_idx_v3(Tensor q, Tensor index_q_offsets, SymInt n_max, Tensor k,"
@@ -27,3 +28,4 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_pointattn, m) {
       "fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tensor uw,"
       " Tensor? m, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, SymInt num_heads) -> Tensor");
 }
+#endif

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tests.compat.calls import NAMES, arguments, each_adapter, find, results
-from tests.samples import transposed
 from torch_pointattn import compat
-from torch_pointattn._compare import place
+from torch_pointattn.testing.compare import place
+from torch_pointattn.testing.suite.calls import NAMES, arguments, each_adapter, find, results
+from torch_pointattn.testing.suite.samples import transposed
 
 MODULES = [name for name in compat.__all__ if name != "install"]
 KEEP_TYPES = ("index_mul_2d.", "_cuda_v", "ward_cuda", "queryandgroup", "pointops.query_and_group")

@@ -5,9 +5,18 @@ import inspect
 import pytest
 import torch
 
-from tests.compat.calls import arguments, find
-from tests.samples import raises
-from tests.test_bad_inputs import first, given, ids, narrower, put, shorter, to_double, to_float
+from torch_pointattn.testing.suite.calls import arguments, find
+from torch_pointattn.testing.suite.samples import raises
+from torch_pointattn.testing.suite.spoilers import (
+    first,
+    given,
+    ids,
+    narrower,
+    put,
+    shorter,
+    to_double,
+    to_float,
+)
 
 # fmt: off
 BAD = [

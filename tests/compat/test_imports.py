@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.process import ROOT
+from torch_pointattn.testing.suite.process import ROOT
 
 OLD_LINES = """
 import pointops

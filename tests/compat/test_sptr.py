@@ -9,20 +9,16 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from tests.compat.calls import QUANT, WINDOW, arguments
-from tests.samples import Sample, assert_matches
-from tests.test_registration import Calls
 from torch_pointattn import reference
-from torch_pointattn._compare import output_and_gradients, place
-from torch_pointattn._inputs import Sizes, draw_clouds
 from torch_pointattn.compat import sptr
+from torch_pointattn.testing.compare import output_and_gradients, place
+from torch_pointattn.testing.inputs import Sizes
+from torch_pointattn.testing.suite.calls import QUANT, WINDOW, arguments
+from torch_pointattn.testing.suite.dispatch import Calls
+from torch_pointattn.testing.suite.models import layer_input, radial_split, scene
+from torch_pointattn.testing.suite.samples import Sample, assert_matches
 
 TABLES = [f"relative_pos_{kind}_table" for kind in ("query", "key", "value")]
-
-
-def scene(device, *sizes):
-    xyz, ptr = draw_clouds(*sizes)
-    return xyz.to(device), pa.batch_from_ptr(ptr, len(xyz)).to(device)
 
 
 def test_to_3d_numpy():
@@ -95,12 +91,6 @@ def formula(query, key, value, xyz, index_0, index_0_offsets, index_1, sort_idx,
     return reference.neighbor_attention(*features, graph, scale=1, **tables)[sort_idx.argsort()]
 
 
-def radial_split(xyz, index_0, index_1, rel):
-    assert rel.dtype == torch.float32
-    rel[:, 2] = 4 + 30 * (xyz[index_0, 2] - xyz[index_1, 2])
-    return rel
-
-
 ATTENTION = {
     "all_tables": {},
     "none": dict(pe_type="none"),
@@ -169,13 +159,6 @@ def test_fourier_embedding(device):
     assert not whole.requires_grad
     with pytest.raises(ValueError, match="scale needs normalize"):
         sptr.PositionEmbeddingCoordsSine(scale=1.0, d_pos=8)
-
-
-def layer_input(device, **features):
-    xyz, batch = scene(device, 60, 1, 40)
-    torch.manual_seed(0)
-    feats, indices = torch.randn(101, 12, device=device), torch.cat([batch[:, None], xyz], 1)
-    return sptr.SparseTrTensor(feats, indices, [2, 3, 4], 3, **features)
 
 
 @pytest.mark.parametrize("pe_type", ["none", "sine", "fourier"])

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import BadArgumentError, check, complaint_of
+from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._errors import call_as
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,24 +29,25 @@ def adapter(
     """
 
     def decorate(function: _Function) -> _Function:
+        caller = name or function.__name__
+
+        def without_autocast(args: Any, kwargs: Any) -> Any:
+            device = _autocast_device((*args, *kwargs.values()))
+            if device is None:
+                return function(*args, **kwargs)
+            if not keep_types:
+                args = tuple(_without_halves(value) for value in args)
+                kwargs = {key: _without_halves(value) for key, value in kwargs.items()}
+            with torch.autocast(device, enabled=False):
+                return function(*args, **kwargs)
+
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
-                device = _autocast_device((*args, *kwargs.values()))
-                if device is None:
-                    return function(*args, **kwargs)
-                if not keep_types:
-                    args = tuple(_without_halves(value) for value in args)
-                    kwargs = {key: _without_halves(value) for key, value in kwargs.items()}
-                with torch.autocast(device, enabled=False):
-                    return function(*args, **kwargs)
+                return call_as(caller, names or {}, without_autocast, args, kwargs)
             except RuntimeError as error:
-                if isinstance(error, BadArgumentError):
-                    complaint: str | None = str(error)
-                elif isinstance(error, _LegacyError):
-                    complaint = str(error).partition(": ")[2]
-                elif (complaint := complaint_of(error, names or {})) is None:
+                if not str(error).startswith(f"{caller}: "):
                     raise
-                raise _LegacyError(f"{name or function.__name__}: {complaint}") from None
+                raise _LegacyError(*error.args) from None
 
         # torch.compile keeps its graphs, and limits their number, by code object.
         run.__code__ = run.__code__.replace(co_name=function.__name__)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import call, check, check_shape
+from torch_pointattn.ops._arguments import check, check_shape
+from torch_pointattn.ops._errors import call
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset
 from torch_pointattn.ops._registration import ops

@@ -1,26 +1,15 @@
 """What the layers share: the checks of their arguments, and the parameters of attention."""
 
 import math
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.ops._arguments import BadArgumentError, check_shape, expect
+from torch_pointattn._parameters import init_table, reset_children
+from torch_pointattn.ops._arguments import check_shape, expect
 
 KINDS = {"table_q": "query", "table_k": "key", "table_v": "value"}
-
-
-def reset_children(module: nn.Module) -> None:
-    """Call ``reset_parameters`` of a module's children, also of those inside containers."""
-    for child in module.children():
-        getattr(child, "reset_parameters", partial(reset_children, child))()
-
-
-def init_table(table: Tensor) -> Tensor:
-    """Fill a position table as the original layers do."""
-    return nn.init.trunc_normal_(table, std=0.02)
 
 
 def agree(given: float, own: float) -> bool:
@@ -47,14 +36,10 @@ class Layer(nn.Module):
             self._require(0 < value < math.inf, f"{name} must be positive, got {value}")
 
     def _check(self, name: str, tensor: Any, shape: tuple[int | str, ...], like: Tensor) -> None:
-        try:
-            check_shape(name, tensor, shape, like)
-        except BadArgumentError as error:
-            raise RuntimeError(f"{type(self).__name__}: {error}") from None
+        check_shape(name, tensor, shape, like, type(self).__name__)
 
     def _expect(self, holds: Tensor, complaint: str) -> None:
-        """Check values, without waiting for a GPU."""
-        expect(holds, f"{type(self).__name__}: {complaint}")
+        expect(holds, complaint, type(self).__name__)
 
 
 class Attention(Layer):

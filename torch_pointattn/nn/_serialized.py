@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.nn._base import Attention, init_table
+from torch_pointattn._parameters import init_table
+from torch_pointattn.nn._base import Attention
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset, with_row
 from torch_pointattn.ops._window_attention import window_attention

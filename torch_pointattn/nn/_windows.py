@@ -68,6 +68,7 @@ class WindowAttention(Attention):
                 self.bins > 0, f"quant_size must not exceed window_size, got {quant_size}"
             )
         self._add_tables(2 * self.bins - 1, 3 if quant_size else len(self.window_size))
+        self.register_load_state_dict_pre_hook(_convert_sptr_state)
 
     def partition(self, xyz: Tensor, ptr: Tensor | None = None) -> Windows:
         """Return the windows of these clouds, which layers of the same settings can share."""
@@ -144,14 +145,14 @@ class WindowAttention(Attention):
         ascending, order = window.sort(stable=True)
         return Windows(ptr_from_batch(ascending, count), order, grids.coords)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """sptr has three linear layers for ``qkv``, and tables of (L, A, H, D)."""
-        if f"{prefix}q.weight" in state:
-            for part in ("weight", "bias"):
-                keys = [f"{prefix}{name}.{part}" for name in "qkv"]
-                if all(key in state for key in keys):
-                    state[f"{prefix}qkv.{part}"] = torch.cat([state.pop(key) for key in keys])
-            for key in (f"{prefix}relative_pos_{kind}_table" for kind in KINDS.values()):
-                if key in state:
-                    state[key] = state[key].movedim(1, -1)
-        super()._load_from_state_dict(state, prefix, *rest)
+
+def _convert_sptr_state(_: Attention, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """sptr has three linear layers for ``qkv``, and tables of (L, A, H, D)."""
+    if f"{prefix}q.weight" in state:
+        for part in ("weight", "bias"):
+            keys = [f"{prefix}{name}.{part}" for name in "qkv"]
+            if all(key in state for key in keys):
+                state[f"{prefix}qkv.{part}"] = torch.cat([state.pop(key) for key in keys])
+        for key in (f"{prefix}relative_pos_{kind}_table" for kind in KINDS.values()):
+            if key in state:
+                state[key] = state[key].movedim(1, -1)

@@ -1,41 +1,13 @@
 """Checks for what is composed of our operators, so that errors name the caller's arguments."""
 
 import os
-import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_pointattn._torch_internals import assert_on_device
-from torch_pointattn.ops._ptr import batch_from_ptr
-from torch_pointattn.ops._registration import ops
-
-_Result = TypeVar("_Result")
-
-
-class BadArgumentError(RuntimeError):
-    """Its message lacks the function's name, which that function adds."""
-
-
-def complaint_of(error: RuntimeError, names: Mapping[str, str]) -> str | None:
-    """Return what one of our operators complains of, with its arguments renamed; else None."""
-    source, _, complaint = str(error).partition(": ")
-    if source != "Windows" and not (source.isidentifier() and hasattr(ops, source)):
-        return None
-    words = "|".join(map(re.escape, names)) or "(?!)"
-    return re.sub(rf"\b({words})(?!\w)", lambda word: names[word[0]], complaint)
-
-
-def call(op: Callable[..., _Result], names: Mapping[str, str], *args: Any) -> _Result:
-    """Call one of our operators, and word its complaints with the caller's argument ``names``."""
-    try:
-        return op(*args)
-    except RuntimeError as error:
-        if (complaint := complaint_of(error, names)) is None:
-            raise
-        raise BadArgumentError(complaint) from None
+from torch_pointattn._torch_internals import assert_on_device, assume
+from torch_pointattn.ops._errors import bad_argument
 
 
 def differ(size: int, wanted: int) -> bool:
@@ -46,7 +18,7 @@ def differ(size: int, wanted: int) -> bool:
 
     if guard_or_false(size != wanted):
         return True
-    torch._check(size == wanted)  # Sizes that depend on the data are compared when they are known.
+    assume(size == wanted)  # Sizes that depend on the data are compared when they are known.
     return False
 
 
@@ -57,15 +29,17 @@ def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
     return len(sizes) == len(shape)
 
 
-def check_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor) -> None:
+def check_shape(
+    name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor, caller: str | None = None
+) -> None:
     """Check an argument that stock operators meet first. A string in ``shape`` is any size."""
     if not isinstance(tensor, Tensor):
-        raise BadArgumentError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        raise bad_argument(f"{name} must be a tensor, got {type(tensor).__name__}", caller)
     if not _fits(tensor.shape, shape):
         expected = str(shape).replace("'", "")
-        raise BadArgumentError(f"{name} must have shape {expected}, got {tuple(tensor.shape)}")
+        raise bad_argument(f"{name} must have shape {expected}, got {tuple(tensor.shape)}", caller)
     if tensor.device != like.device:
-        raise BadArgumentError(f"{name} must be on {like.device}, got {tensor.device}")
+        raise bad_argument(f"{name} must be on {like.device}, got {tensor.device}", caller)
 
 
 def check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor) -> None:
@@ -73,16 +47,21 @@ def check(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor)
     check_shape(name, tensor, shape, like)
     if not tensor.is_floating_point():
         dtype = str(tensor.dtype).removeprefix("torch.")
-        raise BadArgumentError(f"{name} must be floating point, got {dtype}")
+        raise bad_argument(f"{name} must be floating point, got {dtype}")
 
 
-def expect(holds: Tensor, complaint: str) -> None:
-    """Check values as the operators do: at once on the CPU, and by an assertion on a GPU."""
-    on_host = holds.is_cpu or os.environ.get("TORCH_POINTATTN_CHECK", "") not in ("", "0")
-    if torch.compiler.is_compiling() or not on_host:
-        assert_on_device(holds.all(), complaint)
+def is_checked_on_host(values: Tensor) -> bool:
+    """Tell whether bad values raise an error at once. Elsewhere they trip an assertion."""
+    is_requested = values.is_cuda and os.environ.get("TORCH_POINTATTN_CHECK", "") not in ("", "0")
+    return not torch.compiler.is_compiling() and (values.is_cpu or is_requested)
+
+
+def expect(holds: Tensor, complaint: str, caller: str | None = None) -> None:
+    """Check values as the operators do, without waiting for a GPU."""
+    if not is_checked_on_host(holds):
+        assert_on_device(holds.all(), f"{caller}: {complaint}" if caller else complaint)
     elif not holds.all():
-        raise BadArgumentError(complaint)
+        raise bad_argument(complaint, caller)
 
 
 def constant(caller: str, name: str, value: Any) -> Any:
@@ -100,16 +79,3 @@ def constant(caller: str, name: str, value: Any) -> Any:
 def constants(caller: str, **values: Any) -> list[Any]:
     """Do ``constant`` for each."""
     return [constant(caller, name, value) for name, value in values.items()]
-
-
-def axes_first(name: str, table: Tensor, features: Tensor) -> Tensor:
-    """Turn a table of pointops2, (L, H, D, A), into one of ours."""
-    check(name, table, ("L", *features.shape[1:], "A"), features)
-    return table.permute(3, 0, 1, 2)
-
-
-def rows_of_edges(name: str, offsets: Tensor, num_edges: int, features: Tensor) -> Tensor:
-    """Give each edge its query, from boundaries with a leading zero."""
-    if offsets.device != features.device:
-        raise BadArgumentError(f"{name} must be on {features.device}, got {offsets.device}")
-    return call(batch_from_ptr, {"ptr": name}, offsets, num_edges)

@@ -1,101 +1,98 @@
-"""The fakes and derivatives of the attention operators.
+"""The fakes and derivatives of the attention operators, which find their arguments by name.
 
-Both take q, k and v, three tensors of structure, their optional terms in the order of ``Operands``,
-and the scale. A backward operator takes the gradient, the three outputs, the ``wanted`` positions
-in ``Operands``, and the same arguments. The outputs follow from those, so they count as constants.
+A backward operator takes the gradient, the three outputs, the ``wanted`` positions in ``Operands``,
+and the forward's arguments. The outputs follow from those, so they count as constants.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from torch_pointattn._torch_internals import OpOverload
 from torch_pointattn.ops._attention_tangents import Linearisation, Operands, add
 from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._graph import Graph
-from torch_pointattn.ops._registration import register
+from torch_pointattn.ops._registration import Signature, register
 
-_Edges = Callable[[Sequence[Any]], Graph]
+Named = Mapping[str, Any]
+_Grads = Sequence[Tensor | None]
 
 
-def _spread(wanted: Sequence[int], values: Sequence[Tensor | None]) -> Operands:
-    return Operands(*map(dict(zip(wanted, values, strict=True)).get, range(len(Operands._fields))))
+def _operands(named: Named) -> Operands:
+    return Operands(*map(named.get, Operands._fields))
+
+
+def _by_name(wanted: Sequence[int], values: _Grads) -> dict[str, Tensor | None]:
+    return {Operands._fields[i]: value for i, value in zip(wanted, values, strict=True)}
+
+
+def _like(values: Operands, x: Named) -> dict[str, Tensor]:
+    """Give each value the dtype of its argument, and drop those that have none."""
+    present = ((name, value) for name, value in values._asdict().items() if value is not None)
+    return {name: value.to(x[name].dtype) for name, value in present if x.get(name) is not None}
 
 
 class _Rules:
-    def __init__(self, forward: OpOverload, backward: OpOverload, edges: _Edges) -> None:
+    def __init__(
+        self, forward: OpOverload, backward: OpOverload, edges: Callable[[Named], Graph]
+    ) -> None:
         self.backward, self.edges = backward, edges
-        self.count = len(forward._schema.arguments)
+        self.of_forward, self.of_backward = Signature(forward), Signature(backward)
 
-    def complete(self, args: Sequence[Any]) -> list[Any]:
-        """Restore the trailing defaults, which the dispatcher drops."""
-        return [*args, *[None] * (self.count - len(args))]
+    def fake(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        x = self.of_forward.bind(args)
+        q, wide = x["q"], torch.promote_types(x["q"].dtype, torch.float32)
+        rest = q.new_empty(q.shape if x["with_rest"] and q.dtype != wide else (*q.shape[:2], 0))
+        return q.new_empty(q.shape), q.new_empty(*q.shape[:2], 2, dtype=wide), rest
 
-    def operands(self, args: Sequence[Any]) -> Operands:
-        """Pick the floating arguments, or what stands in their places."""
-        return Operands(*args[:3], *self.complete(args)[6:-1])
+    def fake_backward(self, *args: Any) -> list[Tensor]:
+        x = self.of_backward.bind(args)
+        operands = (x[Operands._fields[i]] for i in x["wanted"])
+        return [operand.new_empty(operand.shape) for operand in operands]
 
-    def as_arguments(self, x: Operands) -> tuple[Tensor | None, ...]:
-        return *(*x[:3], None, None, None, *x[3:])[: self.count - 1], None
+    def with_rest(self, args: Sequence[Any]) -> Sequence[Any]:
+        return self.of_forward.arrange(self.of_forward.bind(args) | {"with_rest": True})
 
-    def linearise(self, args: Sequence[Any], tangents: Operands) -> Linearisation:
-        return Linearisation(self.operands(args), tangents, self.edges(args), args[-1])
-
-    def like(self, values: Operands, args: Sequence[Any]) -> Operands:
-        """Give each value the dtype of its argument, and drop those that have none."""
-        pairs = zip(values, self.operands(args), strict=True)
-        return Operands(*(None if a is None or b is None else a.to(b.dtype) for a, b in pairs))
+    def linearise(self, x: Named, tangents: Named) -> Linearisation:
+        return Linearisation(_operands(x), _operands(tangents), self.edges(x), x["scale"])
 
     def gradients(
-        self, grads: Sequence[Tensor | None], needs: Sequence[bool], out: Tensor, *kept: Any
-    ) -> tuple[Tensor | None, ...]:
+        self, grads: _Grads, needs: Any, out: Tensor, stats: Tensor, rest: Tensor, *args: Any
+    ) -> tuple[Any, ...]:
         if grads[0] is None:
             return ()
-        stats, rest, *args = kept
-        wanted = [position for position, needed in enumerate(self.operands(needs)) if needed]
-        results = self.backward(grads[0], out.detach(), stats, rest, wanted, *args)
-        return self.as_arguments(_spread(wanted, results))[: len(needs)]
+        wanted = [i for i, needed in enumerate(_operands(self.of_forward.name(needs))) if needed]
+        x = self.of_forward.bind(args)
+        x.update(grad=grads[0], out=out.detach(), stats=stats, rest=rest, wanted=wanted)
+        results = self.backward(*self.of_backward.arrange(x))
+        return self.of_forward.arrange(_by_name(wanted, results))[: len(needs)]
 
-    def jvp(self, tangents: Sequence[Any], out: Tensor, *kept: Any) -> tuple[Tensor, None, None]:
-        along = self.linearise(kept[-self.count :], self.operands(tangents))
+    def jvp(
+        self, tangents: _Grads, out: Tensor, stats: Tensor, rest: Tensor, *args: Any
+    ) -> tuple[Tensor, None, None]:
+        along = self.linearise(self.of_forward.bind(args), self.of_forward.name(tangents))
         return along.out_tangent().to(out.dtype), None, None
 
-    def double_backward(
-        self, cotangents: Sequence[Tensor | None], needs: Sequence[Any], grad: Tensor, *kept: Any
-    ) -> tuple[Any, ...]:
-        _, _, _, wanted, *args = kept
+    def double_backward(self, cotangents: _Grads, needs: Any, *args: Any) -> tuple[Any, ...]:
+        x, needed = self.of_backward.bind(args), self.of_backward.name(needs)
         # A Hessian is symmetric, so the cotangents of the gradients serve as a direction.
-        along = self.linearise(args, _spread(wanted, cotangents))
-        grad_grad = along.out_tangent().to(grad.dtype) if needs[0] else None
-        grads: tuple[Tensor | None, ...] = ()
-        if any(needs[-self.count :]):
-            grads = self.as_arguments(self.like(along.gradient_tangents(grad), args))
-        return grad_grad, None, None, None, [None] * len(wanted), *grads
+        along = self.linearise(x, _by_name(x["wanted"], cotangents))
+        grads: dict[str, Any] = {"wanted": [None] * len(x["wanted"])}
+        if needed["grad"]:
+            grads["grad"] = along.out_tangent().to(x["grad"].dtype)
+        if any(_operands(needed)):
+            grads |= _like(along.gradient_tangents(x["grad"]), x)
+        return self.of_backward.arrange(grads)[: len(needs)]
 
-    def backward_jvp(
-        self, tangents: Sequence[Any], grad: Tensor, *kept: Any
-    ) -> list[Tensor | None]:
-        _, _, _, wanted, *args = kept
-        of_grad = self.backward(
-            torch.zeros_like(grad) if tangents[0] is None else tangents[0], *kept
-        )
-        along = self.linearise(args, self.operands(tangents[-self.count :]))
-        of_operands = self.like(along.gradient_tangents(grad), args)
-        return [add(term, of_operands[i]) for i, term in zip(wanted, of_grad, strict=True)]
-
-    def fake_backward(
-        self, grad: Tensor, out: Tensor, stats: Tensor, rest: Tensor, wanted: list[int], *args: Any
-    ) -> list[Tensor]:
-        operands: Sequence[Any] = self.operands(args)
-        return [operands[i].new_empty(operands[i].shape) for i in wanted]
-
-
-def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    wide = torch.promote_types(q.dtype, torch.float32)
-    rest = q.new_empty(*q.shape[:2], 0) if q.dtype == wide else q.new_empty(q.shape)
-    return q.new_empty(q.shape), q.new_empty(*q.shape[:2], 2, dtype=wide), rest
+    def backward_jvp(self, tangents: _Grads, *args: Any) -> list[Tensor | None]:
+        x, dx = self.of_backward.bind(args), self.of_backward.name(tangents)
+        d_grad = torch.zeros_like(x["grad"]) if dx["grad"] is None else dx["grad"]
+        of_grad = self.backward(*self.of_backward.arrange(x | {"grad": d_grad}))
+        of_operands = _like(self.linearise(x, dx).gradient_tangents(x["grad"]), x)
+        terms = _by_name(x["wanted"], of_grad).items()
+        return [add(term, of_operands.get(name)) for name, term in terms]
 
 
 def fold_scale(caller: str, q: Tensor, scale: Tensor | float | None) -> tuple[Tensor, float | None]:
@@ -107,18 +104,21 @@ def fold_scale(caller: str, q: Tensor, scale: Tensor | float | None) -> tuple[Te
     return q * scale.reshape(()), 1.0
 
 
-def register_attention(forward: OpOverload, backward: OpOverload, edges: _Edges) -> None:
+def register_attention(
+    forward: OpOverload, backward: OpOverload, edges: Callable[[Named], Graph]
+) -> None:
     """Register an operator and its backward; ``edges`` turns its arguments into a graph."""
     rules = _Rules(forward, backward, edges)
     register(
         forward,
-        fake=_fake,
+        fake=rules.fake,
         derivatives=Derivatives(
             rules.gradients,
             rules.jvp,
-            keep=lambda outputs, *args: (*outputs, *rules.complete(args)),
+            keep=lambda outputs, *args: (*outputs, *args),
             fill_missing=False,
             constant_outputs=[1, 2],
+            recorded_arguments=rules.with_rest,
         ),
         features=["q", "k", "v"],
     )

@@ -8,14 +8,15 @@ direct ``torch.ops`` calls and for composites too.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+
+from torch_pointattn import _torch_internals as internals
+from torch_pointattn._torch_internals import OpOverload
 
 # Per value, the length of a list, or None for anything else.
 _Layout = list[int | None]
@@ -32,6 +33,7 @@ class Derivatives:
         keep: ``(output, *args)`` gives what the two rules need; by default, the arguments.
         fill_missing: whether absent gradients and tangents arrive as zeros rather than ``None``.
         constant_outputs: the positions of floating outputs that take no gradient.
+        recorded_arguments: changes the arguments of a call that is being recorded.
     """
 
     backward: Callable[..., tuple[Any, ...]]
@@ -39,6 +41,7 @@ class Derivatives:
     keep: Callable[..., tuple[Any, ...]] = lambda output, *args: args
     fill_missing: bool = True
     constant_outputs: Sequence[int] = ()
+    recorded_arguments: Callable[[Sequence[Any]], Sequence[Any]] = lambda args: args
 
 
 def bilinear_jvp(op: OpOverload, first: Sequence[int], second: Sequence[int]) -> Callable[..., Any]:
@@ -90,11 +93,7 @@ def _has_tangent(values: Sequence[Any]) -> bool:
 
 def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
     """Return the kernel for ``op``'s Autograd key; it takes the dispatch key set first."""
-    returns_list = isinstance(op._schema.returns[0].type, torch.ListType)
-
-    def below_autograd(keys: Any, args: Sequence[Any]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+    returns_list = isinstance(internals.schema_of(op).returns[0].type, torch.ListType)
 
     def forward(ctx: Any, run: Callable[[], Any], args: Any, layout: _Layout, *_: Any) -> Any:
         output = run()
@@ -108,7 +107,7 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         needs = ctx.needs_input_grad[3:]
         grad = grads if returns_list or len(grads) > 1 else grads[0]
-        with torch._C._DisableAutocast():  # The forward pass has settled the types.
+        with internals.without_autocast():  # The forward pass has settled the types.
             flat, _ = _flatten(rules.backward(grad, _nest(needs, ctx.layout), *_kept(ctx)))
         return None, None, None, *flat, *[None] * (len(needs) - len(flat))
 
@@ -121,28 +120,16 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
         "backward": staticmethod(backward),
         "jvp": staticmethod(jvp),
     }
-    function: Any = type(op._opname, (_SingleLevelFunction,), methods)
-
-    def record(keys: Any, args: Sequence[Any]) -> Any:
-        flat, layout = _flatten(args)
-        if not torch._C._are_functorch_transforms_active():
-            return function.apply(lambda: below_autograd(keys, args), args, layout, *flat)
-        modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-
-        def run() -> Any:
-            # apply() turns both modes off, but the outer transforms have yet to record the call.
-            with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
-                return below_autograd(keys, args)
-
-        with enable_single_level_autograd_function():
-            return function.apply(run, args, layout, *flat)
+    function: Any = type(internals.name_of(op), (internals.SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or (
-            forward_ad._current_level >= 0 and _has_tangent(_flatten(args)[0])
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*args)) and not (
+            internals.is_forward_mode_active() and _has_tangent(_flatten(args)[0])
         ):
-            output = record(keys, args)
-            return list(output) if returns_list else output
-        return below_autograd(keys, args)
+            return internals.below_autograd(op, keys, args)
+        flat, layout = _flatten(args)
+        run = partial(internals.below_autograd, op, keys, rules.recorded_arguments(args))
+        output = internals.apply_single_level(function, run, args, layout, *flat)
+        return list(output) if returns_list else output
 
     return kernel

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from torch_pointattn.ops._registration import ops
-
-_Pairs = Callable[[Tensor, Tensor], int]
+from torch_pointattn._torch_internals import has_values
+from torch_pointattn.ops._registration import Signature, ops
 
 
 def _count(op: Any, formula: Callable[..., int]) -> None:
@@ -27,25 +25,27 @@ def _product(pairs: int, features: Tensor) -> int:
 
 def _window_pairs(ptr: Tensor, order: Tensor) -> int:
     """Without values, as while tracing, the windows are taken to be equally large."""
-    if ptr.is_meta or is_fake(ptr):
+    if not has_values(ptr):
         return order.shape[0] ** 2 // torch.sym_max(ptr.shape[0] - 1, 1)
     return int(ptr.diff().long().square().sum())
 
 
-def _count_attention(forward: Any, backward: Any, pairs: _Pairs) -> None:
-    def products(of_logits: int, of_values: int, *args: Any) -> int:
+def _count_attention(op: Any, of_logits: int, of_values: int) -> None:
+    signature = Signature(op.default)
+
+    def products(*args: Any) -> int:
         """The key table adds a second product to each logit; the other tables join a sum."""
-        has_key_table = len(args) > 7 and args[7] is not None
-        return _product(pairs(*args[3:5]), args[0]) * (of_logits * (1 + has_key_table) + of_values)
+        x = signature.bind(args)
+        pairs = x["index"].shape[0] if "index" in x else _window_pairs(x["ptr"], x["order"])
+        return _product(pairs, x["q"]) * (of_logits * (1 + (x["table_k"] is not None)) + of_values)
 
-    _count(forward, lambda *args: products(1, 1, *args))
-    _count(backward, lambda *args: products(3, 2, *args[5:]))
+    _count(op, products)
 
 
-_count_attention(
-    ops.neighbor_attention, ops._neighbor_attention_backward, lambda ptr, index: index.shape[0]
-)
-_count_attention(ops.window_attention, ops._window_attention_backward, _window_pairs)
+for _op in (ops.neighbor_attention, ops.window_attention):
+    _count_attention(_op, 1, 1)
+for _op in (ops._neighbor_attention_backward, ops._window_attention_backward):
+    _count_attention(_op, 3, 2)
 for _op in (
     ops.edge_dot,
     ops.edge_aggregate,

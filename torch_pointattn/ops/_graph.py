@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from torch_pointattn.ops._arguments import is_checked_on_host
+from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._ptr import ptr_from_batch
 from torch_pointattn.ops._structure import Settings, moved, publish
 
@@ -84,16 +86,13 @@ class Graph:
                 where = f"{row.device} like row, got {tensor.device}"
                 raise RuntimeError(f"Graph.from_edges: {name} must be on {where}")
         ascending, order = row.sort(stable=True)
-        try:
-            ptr = ptr_from_batch(ascending, num_rows)
-        except RuntimeError as error:
-            complaint = str(error).removeprefix("ptr_from_batch: ")
-            if complaint.startswith("num_clouds"):
-                complaint = complaint.replace("num_clouds", "num_rows")
-            elif complaint.startswith("batch"):
-                found = f"{ascending[0].item()} to {ascending[-1].item()}"
-                complaint = f"row must be in [0, {num_rows}), got values from {found}"
-            raise RuntimeError(f"Graph.from_edges: {complaint}") from None
+        if is_checked_on_host(row) and len(row) and num_rows >= 0:
+            low, high = ascending[0].item(), ascending[-1].item()
+            if low < 0 or high >= num_rows:
+                found = f"values from {low} to {high}"
+                raise RuntimeError(f"Graph.from_edges: row must be in [0, {num_rows}), got {found}")
+        names = {"num_clouds": "num_rows"}
+        ptr = call_as("Graph.from_edges", names, ptr_from_batch, ascending, num_rows)
         return Graph(ptr, col[order], None if rel is None else rel[order])
 
 

@@ -5,42 +5,44 @@ Each is a composite of ours, so its derivatives, fake and autocast rule follow f
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import (
-    BadArgumentError,
-    axes_first,
-    call,
-    check,
-    check_shape,
-    rows_of_edges,
-)
+from torch_pointattn.ops._arguments import check, check_shape
 from torch_pointattn.ops._edge import (
     edge_aggregate,
     edge_dot,
     edge_table_aggregate,
     position_logits,
 )
+from torch_pointattn.ops._errors import bad_argument, call, call_as
 from torch_pointattn.ops._grid import grid_bias
 from torch_pointattn.ops._index_mul import index_mul
+from torch_pointattn.ops._ptr import batch_from_ptr
 from torch_pointattn.ops._registration import library, ops
 
 _Composite = TypeVar("_Composite", bound=Callable[..., Tensor])
 
 
+def axes_first(name: str, table: Tensor, features: Tensor) -> Tensor:
+    """Turn a table of pointops2, (L, H, D, A), into one of ours."""
+    check(name, table, ("L", *features.shape[1:], "A"), features)
+    return table.permute(3, 0, 1, 2)
+
+
+def rows_of_edges(name: str, offsets: Tensor, num_edges: int, features: Tensor) -> Tensor:
+    """Give each edge its query, from boundaries with a leading zero."""
+    if offsets.device != features.device:
+        raise bad_argument(f"{name} must be on {features.device}, got {offsets.device}")
+    return call(batch_from_ptr, {"ptr": name}, offsets, num_edges)
+
+
 def _composite(function: _Composite) -> _Composite:
     name = function.__name__.removeprefix("_")
-
-    def kernel(*args: Any) -> Tensor:
-        try:
-            return function(*args)
-        except BadArgumentError as error:
-            raise RuntimeError(f"{name}: {error}") from None
-
-    library.impl(name, kernel, "CompositeImplicitAutograd")
+    library.impl(name, partial(call_as, name, {}, function), "CompositeImplicitAutograd")
     return function
 
 
@@ -178,7 +180,7 @@ def _fuse_all_2d(
     num_heads: int,
 ) -> Tensor:
     if num_heads < 1:
-        raise BadArgumentError(f"num_heads must be at least 1, got {num_heads}")
+        raise bad_argument(f"num_heads must be at least 1, got {num_heads}")
     check("q", q, ("B", h_q * w_q, "D"), q)
     spans, channels = [h_q + h_k - 1, w_q + w_k - 1], q.shape[2]
     check("rh", rh, (num_heads, spans[0], channels), q)

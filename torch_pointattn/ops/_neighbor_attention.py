@@ -61,9 +61,12 @@ def neighbor_attention(
         )
     tables = table_q, table_k, table_v, table_bias
     q, scale = fold_scale("neighbor_attention", q, scale)
-    return _attention(q, k, v, graph.ptr, graph.index, graph.rel, *tables, bias, scale)[0]
+    edges = graph.ptr, graph.index, graph.rel
+    return _attention(q, k, v, *edges, *tables, bias, scale, False)[0]
 
 
 register_attention(
-    _attention, ops._neighbor_attention_backward.default, lambda args: Graph(*args[3:6])
+    _attention,
+    ops._neighbor_attention_backward.default,
+    lambda x: Graph(x["ptr"], x["index"], x["rel"]),
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_pointattn.ops._arguments import differ, expect
 from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot
+from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._windows import Windows, window_of_points
@@ -59,9 +60,10 @@ def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
     if isinstance(groups, Graph):
         return _pool(x, groups.ptr, groups.index, reduce)[0]
     _check_rows("pool", x, groups.order.numel(), "point")
-    window = window_of_points(groups.ptr, groups.order)  # It checks that no point comes twice.
+    # This checks that no point comes twice.
+    window = call_as("pool", {}, window_of_points, groups.ptr, groups.order)
     if torch.compiler.is_compiling():  # which would drop a call whose result is not used
-        expect(window >= 0, "pool: order must be a permutation")
+        expect(window >= 0, "order must be a permutation", "pool")
     return _pool(x, groups.ptr, groups.order, reduce)[0]
 
 

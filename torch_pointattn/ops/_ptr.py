@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_pointattn._torch_internals import assume
 from torch_pointattn.ops._registration import ops, register
 
 _from_offset = ops.ptr_from_offset.default
@@ -69,7 +70,7 @@ def read_count(value: Tensor) -> int:
     """Wait for a size that depends on the data. While tracing it is symbolic."""
     count: int = value.tolist()  # type: ignore[assignment]
     if torch.compiler.is_compiling():
-        torch._check(count >= 0)
+        assume(count >= 0)
     return count
 
 

@@ -1,21 +1,44 @@
 """Complete an operator whose schema and kernels come from C++: fake, autograd, autocast, vmap."""
 
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map
 
+from torch_pointattn import _torch_internals as internals
 from torch_pointattn._libraries import HAS_CUDA
-from torch_pointattn._torch_internals import pin_traced_floats
+from torch_pointattn._torch_internals import OpOverload, name_of, schema_of, tree_map
 from torch_pointattn.ops._autograd import Derivatives, autograd_kernel
 
 ops: Any = torch.ops.torch_pointattn
 library = torch.library.Library("torch_pointattn", "IMPL")
+
+
+class Signature:
+    """An operator's arguments by the names in its schema."""
+
+    def __init__(self, op: OpOverload) -> None:
+        arguments = schema_of(op).arguments
+        self.names = [argument.name for argument in arguments]
+        self._defaults = [argument.default_value for argument in arguments]
+
+    def complete(self, args: Sequence[Any]) -> list[Any]:
+        """Restore the trailing defaults, which the dispatcher drops."""
+        return [*args, *self._defaults[len(args) :]]
+
+    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        """Name the arguments of a call."""
+        return dict(zip(self.names, self.complete(args), strict=True))
+
+    def name(self, values: Sequence[Any]) -> dict[str, Any]:
+        """Name what stands in the places of the first arguments, such as their tangents."""
+        return dict(zip(self.names, values, strict=False))
+
+    def arrange(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Put values in the order of the arguments, with ``None`` for those that are missing."""
+        return tuple(map(values.get, self.names))
 
 
 def register(
@@ -56,10 +79,10 @@ def _checked_fake(
     op: OpOverload, fake: Callable[..., Any], on_host: Collection[str], *args: Any
 ) -> Any:
     """One meta tensor sends a whole call here, whose result would pass for a computed one."""
-    pin_traced_floats()
+    internals.pin_traced_floats()
     tensors = [
         (argument.name, tensor)
-        for argument, value in zip(op._schema.arguments, args, strict=False)
+        for argument, value in zip(schema_of(op).arguments, args, strict=False)
         for tensor in (value if isinstance(value, list) else [value])
         if isinstance(tensor, Tensor) and argument.name not in on_host
     ]
@@ -67,30 +90,21 @@ def _checked_fake(
     for name, tensor in others:
         if tensor.device != lead.device:
             raise RuntimeError(
-                f"{op._opname}: {name} must be on {lead.device} like {lead_name}, "
+                f"{name_of(op)}: {name} must be on {lead.device} like {lead_name}, "
                 f"got {tensor.device}"
             )
     return fake(*args)
 
 
 def _fake_without_cuda_graphs(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:
-    """Tell Inductor, which runs a fake as it lowers, neither to capture that graph nor to cut it.
-
-    It would record the parts between the waits again for every size, and PyTorch 2.11 gives wrong
-    results for a ``cat`` whose inputs lie in several parts.
-    """
-    state = sys.modules.get("torch._inductor.virtualized")
-    graph: Any = state and state.V.graph
-    if getattr(graph, "disable_cudagraphs_reason", True) is None:
-        graph.disable_cudagraphs_reason = f"{op}, which needs the host"
-        graph.codegen = torch._inductor.config.patch("triton.cudagraphs", False)(graph.codegen)
+    internals.keep_out_of_cuda_graphs(f"{op}, which needs the host")
     return fake(*args)
 
 
 def _register_autocast(op: OpOverload, features: Collection[str], device: str) -> None:
     key = f"Autocast{device.upper()}"
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    is_feature = [argument.name in features for argument in op._schema.arguments]
+    is_feature = [argument.name in features for argument in schema_of(op).arguments]
 
     def cast(value: Tensor | list[Tensor]) -> Any:
         if isinstance(value, list):
@@ -100,7 +114,7 @@ def _register_autocast(op: OpOverload, features: Collection[str], device: str) -
         return value.to(torch.get_autocast_dtype(device)) if eligible else value
 
     def kernel(*args: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(keys):
+        with internals.without_keys(keys):
             return op(*(cast(arg) if is_feature[i] else arg for i, arg in enumerate(args)))
 
     library.impl(op, kernel, key)
@@ -123,6 +137,6 @@ def _loop_over_batch(op: OpOverload, info: Any, dims: Any, *args: Any) -> tuple[
 
 def _refuse_cuda(op: OpOverload, *args: Any) -> NoReturn:
     raise RuntimeError(
-        f"{op._opname}: got a CUDA tensor, but torch_pointattn was built without CUDA; with nvcc "
+        f"{name_of(op)}: got a CUDA tensor, but torch_pointattn was built without CUDA; with nvcc "
         "on the PATH or CUDA_HOME set, run `TORCH_POINTATTN_CUDA=1 pip install .` in its checkout"
     )

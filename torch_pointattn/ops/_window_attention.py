@@ -1,12 +1,9 @@
 """Fused attention within windows."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._attention_rules import fold_scale, register_attention
+from torch_pointattn.ops._attention_rules import Named, fold_scale, register_attention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 from torch_pointattn.ops._windows import Windows
@@ -64,13 +61,13 @@ def window_attention(
         )
     tables = table_q, table_k, table_v, table_bias
     q, scale = fold_scale("window_attention", q, scale)
-    return _attention(q, k, v, windows.ptr, windows.order, windows.coords, *tables, scale)[0]
+    groups = windows.ptr, windows.order, windows.coords
+    return _attention(q, k, v, *groups, *tables, scale, False)[0]
 
 
-def _list_pairs(args: Sequence[Any]) -> Graph:
-    ptr, order, coords = args[3:6]
-    graph = Windows(ptr, order).to_graph()
-    tables = [table for table in args[6:-1] if table is not None]
+def _list_pairs(x: Named) -> Graph:
+    graph, coords = Windows(x["ptr"], x["order"]).to_graph(), x["coords"]
+    tables = [x[name] for name in x if name.startswith("table_") and x[name] is not None]
     if not tables:
         return graph
     rows, row = tables[0].shape[1], ops.batch_from_ptr(graph.ptr, graph.index.shape[0])

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, deliver
-from torch_pointattn.ops._arguments import call, check
+from torch_pointattn.ops._arguments import check
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot
+from torch_pointattn.ops._errors import call
 from torch_pointattn.ops._registration import ops
 
 _FORWARD = {"row": "index_target", "col": "index_refer"}

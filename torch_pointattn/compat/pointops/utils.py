@@ -7,7 +7,8 @@ from torch_pointattn.compat._adapter import adapter
 from torch_pointattn.compat._clouds import boundaries, gather, nearest, per_query
 from torch_pointattn.compat.pointops.grouping import grouping
 from torch_pointattn.compat.pointops.query import ball_query
-from torch_pointattn.ops._arguments import BadArgumentError, check_shape, expect
+from torch_pointattn.ops._arguments import check_shape, expect
+from torch_pointattn.ops._errors import bad_argument
 from torch_pointattn.ops._ptr import batch_from_ptr, read_count, with_row
 
 
@@ -25,7 +26,7 @@ def knn_query_and_group(
     """Return ``grouping`` and its ``idx``, which ``knn_query`` finds unless it is given."""
     if idx is None:
         if nsample is None or offset is None:
-            raise BadArgumentError("nsample and offset must be given without idx, got None")
+            raise bad_argument("nsample and offset must be given without idx, got None")
         idx = nearest(nsample, xyz, offset, new_xyz, new_offset)[0]
     return grouping(idx, feat, xyz, new_xyz, with_xyz), idx
 
@@ -46,9 +47,7 @@ def ball_query_and_group(
     """Return ``grouping`` and its ``idx``, which ``ball_query`` finds unless it is given."""
     if idx is None:
         if nsample is None or offset is None or max_radio is None:
-            raise BadArgumentError(
-                "nsample, offset and max_radio must be given without idx, got None"
-            )
+            raise bad_argument("nsample, offset and max_radio must be given without idx, got None")
         idx = ball_query(nsample, max_radio, min_radio, xyz, offset, new_xyz, new_offset)[0]
     return grouping(idx, feat, xyz, new_xyz, with_xyz), idx
 
@@ -73,7 +72,7 @@ def query_and_group(
     """
     if idx is None:
         if dilation < 0:
-            raise BadArgumentError(f"dilation must be at least 0, got {dilation}")
+            raise bad_argument(f"dilation must be at least 0, got {dilation}")
         reach = max(1 + (nsample - 1) * (dilation + 1), min(nsample, 0))
         near = nearest(reach, xyz, offset, new_xyz, new_offset)[0]
         sizes = boundaries("offset", offset, xyz).diff()[:, None].double()
@@ -96,7 +95,7 @@ def batch2offset(batch: Tensor) -> Tensor:
     """Return the running total of the points in each cloud, as int32."""
     check_shape("batch", batch, ("N",), batch)
     if batch.is_floating_point():
-        raise BadArgumentError(f"batch must hold integers, got {batch.dtype}")
+        raise bad_argument(f"batch must hold integers, got {batch.dtype}")
     expect(batch >= 0, "batch must not be negative")
     clouds = read_count(with_row(batch.long(), -1).max() + 1)
     ends = torch.arange(clouds, device=batch.device)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, with_apply
-from torch_pointattn.ops._arguments import axes_first, check_shape, rows_of_edges
+from torch_pointattn.ops._arguments import check_shape
 from torch_pointattn.ops._edge import edge_dot, edge_table_dot, position_logits
-from torch_pointattn.ops._legacy import weighted_values
+from torch_pointattn.ops._legacy import axes_first, rows_of_edges, weighted_values
 from torch_pointattn.ops._ptr import read_count, with_row
 from torch_pointattn.ops._registration import ops
 

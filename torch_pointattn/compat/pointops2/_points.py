@@ -12,7 +12,8 @@ from torch_pointattn.compat._clouds import (
     per_query,
 )
 from torch_pointattn.compat.pointops import farthest_point_sampling, grouping2
-from torch_pointattn.ops._arguments import BadArgumentError, check
+from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._errors import bad_argument
 from torch_pointattn.ops._pool import interpolate
 from torch_pointattn.ops._vector import group_relative
 
@@ -75,7 +76,7 @@ def Divide2Patch(
     """Return the neighbours of one farthest point in ``anchor_scale or nsample``."""
     stride = anchor_scale or nsample
     if stride <= 0:
-        raise BadArgumentError(f"anchor_scale or nsample must be positive, got {stride}")
+        raise bad_argument(f"anchor_scale or nsample must be positive, got {stride}")
     new_offset = (boundaries("offset", offset, xyz).diff() // stride).cumsum(0).int()
     anchors = xyz.index_select(0, furthestsampling(xyz, offset, new_offset))
     idx = knnquery(nsample, xyz, anchors, offset, new_offset)[0]

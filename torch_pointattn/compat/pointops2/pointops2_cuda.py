@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter, deliver
 from torch_pointattn.compat.pointops2 import _attention
-from torch_pointattn.ops._arguments import axes_first, call, check, rows_of_edges
+from torch_pointattn.ops._arguments import check
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
+from torch_pointattn.ops._errors import call
+from torch_pointattn.ops._legacy import axes_first, rows_of_edges
 from torch_pointattn.ops._registration import ops
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from torch_pointattn.compat._adapter import adapter
-from torch_pointattn.compat.sptr._layout import check_pe_type, on_host, our_table, real
-from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape
+from torch_pointattn.compat.sptr._layout import complaint_about, on_host, our_table, real
+from torch_pointattn.ops._arguments import check, check_shape
+from torch_pointattn.ops._errors import bad_argument, call
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
 from torch_pointattn.ops._partition import bins_in_window, relative_bins
@@ -66,7 +67,8 @@ def sparse_self_attention(
     check("key", key, tuple(query.shape), query)
     check("value", value, tuple(query.shape), query)
     check_shape("sort_idx", sort_idx, (query.shape[0],), query)
-    check_pe_type(pe_type)
+    if complaint := complaint_about(pe_type):
+        raise bad_argument(complaint)
     place = positions_in(sort_idx)
 
     tables: dict[str, Any] = {}
@@ -79,7 +81,7 @@ def sparse_self_attention(
     graph = Graph(index_0_offsets, index_1)
     if tables:
         if quant_grid_length is None:
-            raise BadArgumentError("quant_grid_length must be given with tables, got None")
+            raise bad_argument("quant_grid_length must be given with tables, got None")
         check_shape("xyz", xyz, (query.shape[0], 3), query)
         sizes = on_host("window_size", window_size), on_host("quant_size", quant_size)
         bins = bins_in_window(real(xyz), sort_idx, *sizes, 0.5 if shift_win else 0.0)

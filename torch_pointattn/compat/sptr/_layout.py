@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import BadArgumentError, call, check, check_shape, expect
+from torch_pointattn.ops._arguments import check, check_shape, expect
+from torch_pointattn.ops._errors import bad_argument, call
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, with_row
 from torch_pointattn.ops._windows import list_pairs
 
 
-def check_pe_type(pe_type: str | None) -> None:
+def complaint_about(pe_type: str | None) -> str | None:
     """sptr takes any other word for no positions."""
-    if pe_type not in (None, "none", "sine", "fourier", "contextual"):
-        raise BadArgumentError(
-            f"pe_type must be 'none', 'sine', 'fourier' or 'contextual', got {pe_type!r}"
-        )
+    if pe_type in (None, "none", "sine", "fourier", "contextual"):
+        return None
+    return f"pe_type must be 'none', 'sine', 'fourier' or 'contextual', got {pe_type!r}"
 
 
 def our_table(name: str, table: Any, features: Tensor) -> Tensor:
@@ -40,12 +40,12 @@ def per_axis(name: str, value: Any, like: Tensor, is_length: bool = False) -> Te
     The result is on their device, and in the type of ``real(like)``.
     """
     if value is None:
-        raise BadArgumentError(f"{name} must be given, got None")
+        raise bad_argument(f"{name} must be given, got None")
     home = value.device if isinstance(value, Tensor) else "cpu"
     values = real(torch.as_tensor(value, dtype=like.dtype, device=home))
     if values.numel() not in (1, like.shape[1]):
         shape = tuple(values.shape)
-        raise BadArgumentError(f"{name} must be one number or {like.shape[1]}, got shape {shape}")
+        raise bad_argument(f"{name} must be one number or {like.shape[1]}, got shape {shape}")
     if is_length:
         expect((values > 0) & (values < math.inf), f"{name} must be positive in {like.dtype}")
     return values.flatten().to(like.device, non_blocking=like.is_cuda)
@@ -87,5 +87,5 @@ def window_pairs(counts: Tensor, num_points: int) -> tuple[Tensor, Tensor, Tenso
 def on_host(name: str, size: Any) -> Tensor:
     """Turn a number, or a list, array or tensor of them, into what ``bins_in_window`` takes."""
     if size is None:
-        raise BadArgumentError(f"{name} must be given, got None")
+        raise bad_argument(f"{name} must be given, got None")
     return torch.as_tensor(size, dtype=torch.float64, device="cpu")

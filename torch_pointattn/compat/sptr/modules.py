@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_pointattn._parameters import init_table, reset_children
 from torch_pointattn.compat._adapter import adapter, widened
 from torch_pointattn.compat.sptr._attention import sparse_self_attention
-from torch_pointattn.compat.sptr._layout import check_pe_type, real
+from torch_pointattn.compat.sptr._layout import complaint_about, real
 from torch_pointattn.compat.sptr._tensor import SparseTrTensor
 from torch_pointattn.compat.sptr.position_embedding import PositionEmbeddingCoordsSine
 from torch_pointattn.compat.sptr.utils import get_indices_params, to_3d_numpy
-from torch_pointattn.nn._base import init_table, reset_children
-from torch_pointattn.ops._arguments import BadArgumentError, check, check_shape, expect
+from torch_pointattn.ops._arguments import check, check_shape, expect
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import group, pool
 from torch_pointattn.ops._ptr import ptr_from_batch
@@ -54,10 +54,8 @@ class VarLengthMultiheadSA(nn.Module):
                 f"VarLengthMultiheadSA: num_heads must divide embed_dim, got {num_heads} and "
                 f"{embed_dim}"
             )
-        try:
-            check_pe_type(pe_type)
-        except BadArgumentError as error:
-            raise ValueError(f"VarLengthMultiheadSA: {error}") from None
+        if complaint := complaint_about(pe_type):
+            raise ValueError(f"VarLengthMultiheadSA: {complaint}")
         if unknown := sorted(kwargs.keys() - _OPTIONS):
             raise ValueError(
                 f"VarLengthMultiheadSA: the options are {', '.join(_OPTIONS)}, got {unknown[0]}"

@@ -16,7 +16,8 @@ from torch_pointattn.compat.sptr._layout import (
     real,
     window_pairs,
 )
-from torch_pointattn.ops._arguments import BadArgumentError, check_shape
+from torch_pointattn.ops._arguments import check_shape
+from torch_pointattn.ops._errors import bad_argument
 from torch_pointattn.ops._ptr import read_count, with_row
 from torch_pointattn.ops._softmax import edge_softmax
 
@@ -94,6 +95,6 @@ def get_indices_params(
 def scatter_softmax_csr(src: Tensor, indptr: Tensor, dim: int = -1) -> Tensor:
     """Take the softmax over each ``src[indptr[i]:indptr[i + 1]]``; ``dim`` is ignored."""
     if src.dim() == 0:
-        raise BadArgumentError("src must have shape (E, ...), got ()")
+        raise bad_argument("src must have shape (E, ...), got ()")
     logits = src.reshape(src.shape[0], math.prod(src.shape[1:]))
     return edge_softmax(logits, indptr).view(src.shape)

@@ -1,0 +1,352 @@
+// A pass of window_attention for any type and size, in the layout of view.cuh.
+// Block:  a tile of one head. It writes one slice of the channels, though logits take all slices.
+// Team:   one own position; it takes the others one by one.
+// Thread: a pack of channels in each slice. The first lanes of a team also take an axis each.
+// Shared: the head's vector tables, if they are small. For table gradients, each team's histograms
+//         over the table rows, of logit gradients and of weights; their product with the own
+//         vectors is added to the part's sums after each tile. Large histograms lie in `spill`.
+#pragma once
+
+#include "attention/window/cuda/sweep.cuh"
+
+namespace pointattn::attention::window {
+
+constexpr int kTeamThreads = 256;
+
+template <typename A>
+struct Teams {
+  int lanes, slices;
+  int histograms;  // a team has 0, 1 or 2
+  int stride;      // from one to the next
+  int staged;      // elements of each vector table in shared memory, or 0
+  A* spill;
+
+  __host__ __device__ int count() const { return kTeamThreads / lanes; }
+  __host__ __device__ int64_t bins() const { return int64_t{histograms} * count() * stride; }
+
+  // Elements of shared memory before the histograms: the tables, and the own vectors.
+  __host__ __device__ int before_bins() const {
+    return kVectorTables * staged + histograms * kTeamThreads * kSumWidth<A>;
+  }
+};
+
+template <typename T, Pass pass>
+class GeneralSweep {
+  using A = Acc<T>;
+  using Vector = Channels<T>;
+  static constexpr int V = kSumWidth<T>;
+  static constexpr bool kOwnsKeys = pass == Pass::keys;
+
+ public:
+  __device__ GeneralSweep(const WindowView<T>& view, const Teams<A>& teams, A* shared)
+      : view_(view),
+        teams_(teams),
+        lane_(threadIdx.x % teams.lanes),
+        team_(threadIdx.x / teams.lanes),
+        slice_(blockIdx.x % teams.slices),
+        head_(blockIdx.x / teams.slices % view.heads),
+        part_(blockIdx.x / teams.slices / view.heads),
+        column_((slice_ * teams.lanes + lane_) * V),
+        tables_(shared),
+        bins_(teams.spill ? teams.spill + blockIdx.x * teams.bins()
+                          : shared + teams.before_bins()) {}
+
+  __device__ __forceinline__ void run() {
+    if (keeps_histograms()) clear_sums();
+    stage_tables();
+    const int count = teams_.count();
+    for (int64_t tile = part_; tile * count < view_.points; tile += view_.parts) {
+      if (keeps_histograms()) {
+        __syncthreads();
+        for (int64_t i = threadIdx.x; i < teams_.bins(); i += kTeamThreads) bins_[i] = 0;
+        __syncthreads();
+      }
+      const int64_t position = tile * count + team_;
+      own_ = view_.members[min(position, int64_t{view_.points} - 1)];
+      if (position >= view_.points) own_.end = own_.begin;
+      held_ = read(own_.point, column_ < view_.channels ? column_ : 0, !kOwnsKeys);
+      if constexpr (pass == Pass::forward) {
+        attend();
+      } else {
+        pull_back(position);
+      }
+      if (keeps_histograms()) add_table_grads();
+    }
+  }
+
+ private:
+  // The scaled q and dout, or k and v.
+  struct Features {
+    Vector x, y = {};
+  };
+
+  struct Pair {
+    int position;  // of the other
+    int slot;      // the table row on this lane's axis
+    A logit = 0, weight_grad = 0;
+    Vector summand, dout;  // this thread's channels of what goes into out, dq or dk, and into dv
+  };
+
+  __device__ __forceinline__ bool keeps_histograms() const {
+    return pass != Pass::forward && teams_.histograms > 0;
+  }
+
+  __device__ __forceinline__ A* histogram(int which, int team) const {
+    return bins_ + (int64_t{which} * teams_.count() + team) * teams_.stride;
+  }
+
+  // A function from a tensor's rows to this pack of them.
+  __device__ __forceinline__ auto pack_at(int point, int column) const {
+    return
+        [=, this](Rows<T> x) { return widen(load<V>(x[point] + head_ * view_.channels + column)); };
+  }
+
+  __device__ __forceinline__ Features read(int point, int column, bool is_query) const {
+    const auto of = pack_at(point, column);
+    if (!is_query) return {of(view_.keys.k), of(view_.keys.v)};
+    return {of(view_.queries.q) * view_.scale,
+            pass == Pass::forward ? Vector{} : of(view_.queries.dout)};
+  }
+
+  __device__ __forceinline__ Vector table_row(int table, int slot, int column) const {
+    const Scalars<T>& rows = view_.tables[table];
+    const int64_t element = view_.row_of(slot, head_) * view_.channels + column;
+    if (sizeof(T) == 2 && !rows.widened) {
+      return widen(load<V>(static_cast<const T*>(rows.data) + element));
+    }
+    return load<V>(static_cast<const A*>(rows.data) + element);
+  }
+
+  __device__ __forceinline__ void stage_tables() const {
+#pragma unroll
+    for (int t = 0; t < kVectorTables; ++t) {
+      for (int i = threadIdx.x * V; i < teams_.staged && view_.tables[t]; i += kTeamThreads * V) {
+        *reinterpret_cast<Vector*>(tables_ + t * teams_.staged + i) =
+            table_row(t, i / view_.channels, i % view_.channels);
+      }
+    }
+    __syncthreads();
+  }
+
+  // Adds T(e) of each vector table to its sum.
+  __device__ __forceinline__ void add_rows(Vector (&sums)[kVectorTables], int own_slot,
+                                           int column) const {
+    const auto add = [&](auto row) {
+#pragma unroll 3
+      for (int a = 0; a < view_.axes; ++a) {
+        const int slot = __shfl_sync(kAllLanes, own_slot, a, teams_.lanes);
+#pragma unroll
+        for (int t = 0; t < kVectorTables; ++t) {
+          if (view_.tables[t]) sums[t] = sums[t] + row(t, slot);
+        }
+      }
+    };
+    if (teams_.staged) {
+      add([&](int t, int slot) {
+        return *reinterpret_cast<const Vector*>(tables_ + t * teams_.staged +
+                                                slot * view_.channels + column);
+      });
+    } else if (view_.has_vector_tables()) {
+      add([&](int t, int slot) { return table_row(t, slot, column); });
+    }
+  }
+
+  // All passes find the very same logit.
+  __device__ __forceinline__ void complete(Pair& pair, int other) const {
+    if (view_.tables[kTableBias] && lane_ < view_.axes) {
+      pair.logit = view_.tables[kTableBias][view_.row_of(pair.slot, head_)];
+    }
+#pragma unroll 1
+    for (int slice = 0; slice < teams_.slices; ++slice) {
+      const int wanted = (slice * teams_.lanes + lane_) * V;
+      const int column = wanted < view_.channels ? wanted : 0;
+      const Features own = slice == slice_ ? held_ : read(own_.point, column, !kOwnsKeys);
+      const Features theirs = read(other, column, kOwnsKeys);
+      const Features &query = kOwnsKeys ? theirs : own, &key = kOwnsKeys ? own : theirs;
+      Vector sums[kVectorTables] = {key.x, {}, key.y};
+      add_rows(sums, pair.slot, column);
+      if (wanted < view_.channels) {
+        pair.logit = add_dot(pair.logit, query.x, sums[kTableQ]);
+        if (view_.tables[kTableK]) pair.logit = add_dot(pair.logit, key.x, sums[kTableK]);
+        pair.weight_grad = add_dot(pair.weight_grad, query.y, sums[kTableV]);
+      }
+      if (slice == slice_) {
+        pair.summand =
+            kOwnsKeys ? query.x + sums[kTableK] : sums[pass == Pass::forward ? kTableV : kTableQ];
+        pair.dout = query.y;
+      }
+    }
+    pair.logit = reduce_lanes(pair.logit, 1, teams_.lanes, Plus{});
+    if (pass != Pass::forward) {
+      pair.weight_grad = reduce_lanes(pair.weight_grad, 1, teams_.lanes, Plus{});
+    }
+  }
+
+  // Calls take(pair) for each other, and carry() after each piece of them. The teams of a warp stay
+  // in step. The next other and its coordinate are on their way meanwhile.
+  template <typename Take, typename Carry>
+  __device__ __forceinline__ void for_pairs(Take take, Carry carry) const {
+    const int size = own_.end - own_.begin;
+    const int longest =
+        reduce_lanes(size, teams_.lanes, kWarp, [](int a, int b) { return max(a, b); });
+    const auto point_at = [&](unsigned j) {
+      return view_.members[own_.begin + (j < size ? j : 0)].point;
+    };
+    const auto coordinate = [&](int point) {
+      return lane_ < view_.axes ? view_.coords[int64_t{point} * view_.axes + lane_] : 0;
+    };
+    int other = point_at(0), next = point_at(1);
+    int64_t there = coordinate(other);
+    const int64_t here = coordinate(own_.point);
+#pragma unroll 1
+    for (unsigned j = 0; j < longest; ++j) {
+      const int row =
+          kOwnsKeys ? row_of_pair(there, here, view_.rows) : row_of_pair(here, there, view_.rows);
+      Pair pair{static_cast<int>(own_.begin + j),
+                lane_ < view_.axes ? lane_ * view_.rows + row : 0};
+      const int after_next = point_at(j + 2);
+      there = coordinate(next);
+      complete(pair, other);
+      other = next;
+      next = after_next;
+      if (j < size) take(pair);
+      if ((j + 1) % kPiece == 0) carry();
+    }
+    carry();
+  }
+
+  // The softmax-weighted mean of value(pair).
+  template <typename Value>
+  __device__ __forceinline__ Softmax<A> average(Value value) const {
+    Softmax<A> whole, piece;
+    for_pairs([&](const Pair& pair) { piece.add(pair.logit, value(pair)); },
+              [&] {
+                whole.add(piece.highest, piece.mean(), piece.sum);
+                piece = {};
+              });
+    return whole;
+  }
+
+  __device__ __forceinline__ bool writes() const {
+    return own_.begin < own_.end && column_ < view_.channels;
+  }
+
+  __device__ __forceinline__ int64_t output() const {
+    return view_.row_of(own_.point, head_) * view_.channels + column_;
+  }
+
+  __device__ __forceinline__ void attend() const {
+    const Softmax<A> softmax = average([](const Pair& pair) { return pair.summand; });
+    if (!writes()) return;
+    const Vector mean = softmax.mean();
+    store(view_.result(pass) + output(), mean);
+    if constexpr (kHasRest<T>) {
+      if (view_.rest) store(view_.rest + output(), rest_of<T>(mean));
+    }
+    if (column_ == 0) view_.queries.stats[view_.row_of(own_.point, head_)] = softmax.stats();
+  }
+
+  __device__ __forceinline__ Summary<A> summarise() const {
+    if (sizeof(T) == 2 && view_.declined) {
+      // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
+      const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
+      return {softmax.highest, normaliser(softmax.sum), softmax.mean()[0]};
+    }
+    A delta = 0;
+    for (int column = lane_ * V; column < view_.channels; column += teams_.lanes * V) {
+      const auto of = pack_at(own_.point, column);
+      delta = add_dot(
+          delta, of(view_.queries.dout),
+          kHasRest<T> ? of(view_.queries.out) + of(view_.queries.rest) : of(view_.queries.out));
+    }
+    const Stats<A> stats = view_.queries.stats[view_.row_of(own_.point, head_)];
+    return {stats[0], normaliser(stats[1]), reduce_lanes(delta, 1, teams_.lanes, Plus{})};
+  }
+
+  __device__ __forceinline__ void pull_back(int64_t position) const {
+    Summary<A>* const summaries = view_.summaries + int64_t{head_} * view_.points;
+    Summary<A> query = kOwnsKeys ? Summary<A>{} : summarise();
+    if (!kOwnsKeys && writes() && column_ == 0) summaries[position] = query;
+
+    Vector result = {}, dv = {}, result_piece = {}, dv_piece = {};
+    const auto take = [&](const Pair& pair) {
+      if (kOwnsKeys) query = summaries[pair.position];
+      const A weight = query.weight(pair.logit);
+      const A logit_grad = softmax_grad(weight, pair.weight_grad, query.delta);
+      result_piece = result_piece + pair.summand * logit_grad;
+      dv_piece = dv_piece + pair.dout * weight;
+      if (lane_ >= view_.axes) return;
+      if (teams_.histograms > 0) histogram(0, team_)[pair.slot] += logit_grad;
+      if (teams_.histograms > 1) histogram(1, team_)[pair.slot] += weight;
+    };
+    for_pairs(take, [&] {
+      result = result + result_piece;
+      dv = dv + dv_piece;
+      result_piece = dv_piece = {};
+    });
+    if (!writes()) return;
+    store(view_.result(pass) + output(), kOwnsKeys ? result : result * view_.scale);
+    if (kOwnsKeys) store(view_.dv + output(), dv);
+  }
+
+  // The thread's pack of a row of a table's sums; the very first thread of a team has the bias.
+  __device__ __forceinline__ A* sum_of(int table, int slot) const {
+    if (!view_.sums.wants(table) || column_ >= (table == kTableBias ? 1 : view_.channels))
+      return nullptr;
+    const int64_t row = slot / view_.rows * int64_t{view_.sums.rows} + slot % view_.rows;
+    return view_.sums_of(part_, head_) + view_.sums.starts[table] +
+           (table == kTableBias ? row : row * view_.sums.channels + column_);
+  }
+
+  __device__ __forceinline__ void clear_sums() const {
+    for (int slot = team_; slot < view_.table_rows; slot += teams_.count()) {
+#pragma unroll
+      for (int t = 0; t < kVectorTables; ++t) {
+        if (A* const sum = sum_of(t, slot)) *reinterpret_cast<Vector*>(sum) = {};
+      }
+      if (A* const sum = sum_of(kTableBias, slot)) *sum = 0;
+    }
+  }
+
+  // Here a team takes table rows.
+  __device__ __forceinline__ void add_table_grads() const {
+    Vector* const factors = reinterpret_cast<Vector*>(tables_ + kVectorTables * teams_.staged);
+    factors[threadIdx.x] = writes() ? held_.x : Vector{};
+    if (teams_.histograms > 1) factors[kTeamThreads + threadIdx.x] = writes() ? held_.y : Vector{};
+    __syncthreads();
+    if (column_ >= view_.channels) return;
+    for (int slot = team_; slot < view_.table_rows; slot += teams_.count()) {
+      for (int which = 0; which < teams_.histograms; ++which) {
+        Vector sum = {};
+        A total = 0;
+        const A* bin = histogram(which, 0) + slot;
+#pragma unroll 8
+        for (int i = lane_; i < kTeamThreads; i += teams_.lanes, bin += teams_.stride) {
+          sum = sum + factors[which * kTeamThreads + i] * *bin;
+          total += *bin;
+        }
+        A* const target =
+            which ? sum_of(kTableV, slot) : sum_of(kOwnsKeys ? kTableK : kTableQ, slot);
+        if (target) atomic_add(target, sum);  // which need not be waited for
+        if (A* const bias = sum_of(kTableBias, slot); bias && which == 0) atomicAdd(bias, total);
+      }
+    }
+  }
+
+  const WindowView<T>& view_;
+  const Teams<A>& teams_;
+  const int lane_, team_, slice_, head_, part_, column_;
+  A *const tables_, *const bins_;
+  Member own_;
+  Features held_;  // of the own position, in this block's slice
+};
+
+template <typename T, Pass pass>
+__global__ void __launch_bounds__(kTeamThreads)
+    window_general_kernel(WindowView<T> view, Teams<Acc<T>> teams) {
+  extern __shared__ uint4 shared[];
+  if (view.declined && !*view.declined) return;
+  GeneralSweep<T, pass>(view, teams, reinterpret_cast<Acc<T>*>(shared)).run();
+}
+
+}  // namespace pointattn::attention::window

@@ -1,0 +1,402 @@
+// A pass of window_attention on the tensor cores, in the layout of view.cuh.
+// Block:  a tile of own positions of one head, 64 of them. It loads their windows' others
+//         as many at a time, and 32 more at first.
+// Warp:   16 own positions. It skips others outside their windows, and masks the pairs of
+//         different windows, so that small windows share a block.
+// Shared: both sides, and what its Terms (terms.cuh) need to read the tables.
+// A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So any result
+// that is not finite declines the call.
+#pragma once
+
+#include "attention/window/cuda/bias_terms.cuh"
+#include "attention/window/cuda/table_terms.cuh"
+
+namespace pointattn::attention::window {
+
+template <typename T, typename Traits, Pass pass, template <typename, typename, Pass> class TermsOf>
+class TensorSweep {
+  static constexpr int kChannels = Traits::kChannels, kDepth = kChannels / kFragment;
+  static constexpr int kTile = Traits::kTile, kMostOthers = Traits::kMostOthers;
+  static constexpr int kStride = kStep * kFragment;
+  using Own = Fetch<T, Traits, pass, true>;
+  using Others = Fetch<T, Traits, pass, false>;
+  using Features = Matrix<T, kMostOthers, kChannels>;
+
+  // Sums are rescaled only for an exponent that passes their reference by this much.
+  static constexpr float kHeadroom = 4;
+
+ public:
+  using Terms = TermsOf<T, Traits, pass>;
+  static_assert(window::Terms<Terms>);
+
+  struct Shared {
+    typename Terms::Own own;
+    typename Terms::Others others;
+    RowStats row_stats[pass == Pass::keys ? kMostOthers : 1];
+    unsigned claimed;
+    typename Terms::Shared terms;
+  };
+
+  __device__ TensorSweep(const WindowView<T>& view, Shared& shared)
+      : view_(view),
+        shared_(shared),
+        terms_(view, shared.terms, reinterpret_cast<float*>(&shared + 1), shared.own,
+               shared.others),
+        head_(blockIdx.x % view.heads) {}
+
+  __device__ __forceinline__ void run() {
+    const unsigned part = blockIdx.x / view_.heads, tiles = (view_.points - 1) / kTile + 1;
+    if (pass != Pass::forward)
+      view_.sums.clear(view_.sums_of(part, head_), threadIdx.x, Traits::kThreads);
+    Plan plan = plan_tile(part * kTile, locate(part * kTile));
+    for (unsigned tile = part, next = part + view_.parts; tile < tiles;) {
+      const unsigned claimed =
+          threadIdx.x == 0 ? view_.template claim<pass>(head_, next, view_.parts) : 0;
+      const unsigned ahead = min(next, tiles - 1) * kTile;
+      const int point = view_.sites[min(ahead + Own::row(), view_.points - 1u)].point;
+      const Span span = locate(ahead);
+      load_tile(tile * kTile, plan);
+      if (threadIdx.x == 0) shared_.claimed = claimed;
+      sweep(plan.others);
+      view_.template prefetch<pass>(point, head_ * Traits::channels(view_));
+      plan = plan_tile(ahead, span);
+      end_tile(tile * kTile);
+      tile = std::exchange(next, shared_.claimed);
+    }
+    terms_.finish();
+    if (!is_sound_) *view_.declined = 1;
+  }
+
+ private:
+  struct Span {
+    unsigned begin, end;
+  };
+
+  // What a thread loads ahead of a tile.
+  struct Plan {
+    Span others;
+    Site some, more, own;
+    Member member;
+  };
+
+  __device__ __forceinline__ Plan plan_tile(unsigned first, Span others) const {
+    return {
+        others, Others::locate(view_, others.begin, others.end),
+        Others::locate(view_, others.begin + kTile, min(others.begin + kMostOthers, others.end)),
+        Own::locate(view_, first, view_.points),
+        first + Own::row() < view_.points ? view_.members[first + Own::row()] : Member{}};
+  }
+
+  // The others of the tile that begins at `first`.
+  __device__ __forceinline__ Span locate(unsigned first) const {
+    const unsigned last = min(first + kTile, unsigned(view_.points)) - 1;
+    return {unsigned(view_.members[first].begin), unsigned(view_.members[last].end)};
+  }
+
+  // Whether logits are scaled on their way into the exponent, which saves a product for each pair.
+  __device__ __forceinline__ bool defers_scale() const {
+    return !terms_.has_after_scale() && view_.scale > 0;
+  }
+
+  __device__ __forceinline__ float to_exponent() const {
+    return defers_scale() ? view_.scale * kLog2e : kLog2e;
+  }
+
+  __device__ __forceinline__ void deliver(const Others& others, int first) {
+    others.deliver(terms_, shared_.others, first);
+    if (pass != Pass::keys) return;
+    shared_.row_stats[first + Others::row()] = row_stats(others.summary);
+    is_sound_ &= fabs(others.summary.highest) <= kLargestLogit;
+  }
+
+  __device__ __forceinline__ void load_tile(unsigned first, const Plan& plan) {
+    const unsigned begin = plan.others.begin;
+    const Others some(view_, head_, begin, plan.some), more(view_, head_, begin + kTile, plan.more);
+    const Own own(view_, head_, first, plan.own);
+    __syncthreads();
+    own.deliver(terms_, shared_.own);
+    deliver(some, 0);
+    if (warp_row() < kMostOthers - kTile) deliver(more, kTile);
+    __syncwarp();
+    begin_tile(plan.member, own.summary);
+  }
+
+  __device__ __forceinline__ void sweep(Span others) {
+    const auto [begin, end] = others;
+    int room = kMostOthers;
+    for (unsigned start = begin;; start += room, room = kTile) {
+      const int count = min(end - start, unsigned(room));
+      terms_.begin_others(count);
+      const Site located = Others::locate(view_, start + room, end);
+      __syncthreads();
+
+      // Steps begin at the warp's first window, on an even row, unless they would overrun.
+      const int low = (max(any_.begin, start) - start) & ~1;
+      const int high = min(max(any_.end, start) - start, unsigned(count));
+      const int length = (high - low + kStride - 1) & -kStride;
+#pragma unroll 1
+      for (int row = min(low, room - length); row < high && low < high; row += kStride) {
+        step(row, start + row);
+      }
+      if (start + room >= end) return;
+      const Others next(view_, head_, start + room, located);
+      __syncthreads();
+      deliver(next, 0);
+      __syncwarp();
+    }
+  }
+
+  // The arguments are those of the row that the thread has loaded.
+  __device__ __forceinline__ void begin_tile(Member member, Summary<float> summary) {
+    terms_.begin_tile();
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      x_[d] = shared_.own.x.fragment(warp_row(), d * kFragment);
+      if (Own::kHasY) y_[d] = shared_.own.y.fragment(warp_row(), d * kFragment);
+      result_[d] = dv_[d] = mean_key_[d] = {};
+    }
+    sum_ = {};
+    if (pass == Pass::queries) {
+      summary.delta += __shfl_xor_sync(kAllLanes, summary.delta, 1);
+      is_sound_ &= fabs(summary.highest) <= kLargestLogit;
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto of_row = [&](auto x) {
+        return __shfl_sync(kAllLanes, x, 2 * (lane_row() + 8 * r));
+      };
+      points_[r] = of_row(member.point);
+      windows_[r] = {of_row(unsigned(member.begin)), of_row(unsigned(member.end))};
+      highest_[r] = -2 * kLargestLogit * kLog2e;
+      if (pass == Pass::queries) {
+        row_stats_[r] =
+            row_stats({of_row(summary.highest), of_row(summary.normaliser), of_row(summary.delta)});
+      }
+    }
+    summary_ = summary;
+    const unsigned begin = member.begin, end = member.end;
+    any_ = {__shfl_sync(kAllLanes, begin, 0), __reduce_max_sync(kAllLanes, end)};
+    all_ = {__reduce_max_sync(kAllLanes, begin), __reduce_min_sync(kAllLanes, end)};
+  }
+
+  // sums[n] += own . the others from `row` on
+  __device__ __forceinline__ void dot(StepValues& sums, const Fragment (&own)[kDepth],
+                                      const Features& others, int row) const {
+#pragma unroll
+    for (int n = 0; n < kStep; ++n) {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        multiply<T>(sums[n], own[d], others.fragment_b(row + n * kFragment, d * kFragment));
+      }
+    }
+  }
+
+  // total += terms * the fragment of others at `row`
+  __device__ __forceinline__ void weigh(Accumulator (&total)[kDepth], const Fragment& terms,
+                                        const Features& others, int row) const {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      multiply<T>(total[d], terms, others.transposed_fragment_b(row, d * kFragment));
+    }
+  }
+
+  __device__ __forceinline__ void step(int row, unsigned position) {
+    StepValues logits, dweights;
+    dot(logits, x_, shared_.others.x, row);
+    if (pass != Pass::forward) dot(dweights, y_, shared_.others.y, row);
+    terms_.add_before_scale(logits, dweights, row);
+    if (!defers_scale()) {
+#pragma unroll
+      for (Accumulator& block : logits) block.scale(view_.scale, view_.scale);
+      terms_.add_after_scale(logits, row);
+    }
+    if (position < all_.begin || position + kStride > all_.end) mask(logits, position);
+    if constexpr (pass == Pass::forward) {
+      attend(logits, row);
+    } else {
+      pull_back(logits, dweights, row);
+    }
+  }
+
+  __device__ __forceinline__ void mask(StepValues& logits, unsigned position) const {
+    const auto from = [&](unsigned bound) {
+      return __funnelshift_lc(0, ~0u, max(bound, position) - position);
+    };
+    unsigned columns[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      columns[r] = (from(windows_[r].begin) & ~from(windows_[r].end)) >> lane_column();
+    }
+#pragma unroll
+    for (int e = 0; e < 8 * kStep; ++e) {
+      if (!(columns[half_of(e)] >> (e / 4 * 8 + e % 2) & 1)) logits[e / 8][e % 8] = -INFINITY;
+    }
+  }
+
+  __device__ __forceinline__ void attend(StepValues& logits, int row) {
+    float raised[] = {logits[0][0], logits[0][2]};
+#pragma unroll
+    for (int e = 0; e < 8 * kStep; ++e) {
+      raised[half_of(e)] = fmax(raised[half_of(e)], logits[e / 8][e % 8]);
+    }
+    for (float& exponent : raised) exponent *= to_exponent();
+    const float excess = fmax(raised[0] - highest_[0], raised[1] - highest_[1]);
+    if (__any_sync(kAllLanes, excess > kHeadroom)) raise(raised);
+#pragma unroll
+    for (int n = 0; n < kStep; ++n) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        logits[n][e] = power_of_two(fma(logits[n][e], to_exponent(), -highest_[half_of(e)]));
+      }
+      // The sum is of the rounded weights, so that what the values have in common is kept.
+      const Fragment weights = rounded<T>(logits[n]);
+      multiply_half<T>(sum_, weights, ones<T>(), 0);
+      weigh(result_, weights, shared_.others.y, row + n * kFragment);
+      terms_.accumulate(weights, {}, {}, row + n * kFragment);
+    }
+  }
+
+  __device__ __forceinline__ void raise(const float (&exponents)[2]) {
+    float factors[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float raised = fmax(highest_[r], reduce_lanes(exponents[r], 1, 4, Max{}));
+      factors[r] = power_of_two(std::exchange(highest_[r], raised) - raised);
+    }
+    const auto changes = [&](int r) { return (sum_[2 * r] > 0) & (factors[r] < 1); };
+    if (!__any_sync(kAllLanes, changes(0) | changes(1))) return;
+#pragma unroll
+    for (Accumulator& total : result_) total.scale(factors[0], factors[1]);
+    sum_.scale(factors[0], factors[1]);
+    terms_.rescale(factors[0], factors[1]);
+  }
+
+  __device__ __forceinline__ void pull_back(StepValues& logits, StepValues& dweights, int row) {
+#pragma unroll
+    for (int n = 0; n < kStep; ++n) {
+      const int first = row + n * kFragment;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const RowStats query =
+            pass == Pass::keys ? shared_.row_stats[first + column_of(e)] : row_stats_[half_of(e)];
+        logits[n][e] = power_of_two(fma(logits[n][e], to_exponent(), -query.lse));
+        dweights[n][e] = logits[n][e] * fma(dweights[n][e], query.varies, -query.delta);
+      }
+      const Fragment weights = rounded<T>(logits[n]), dlogits = rounded<T>(dweights[n]);
+      weigh(result_, dlogits, shared_.others.x, first);
+      if (pass == Pass::keys) {
+        weigh(dv_, weights, shared_.others.y, first);
+      } else if (terms_.needs_recentring()) {
+        weigh(mean_key_, weights, shared_.others.x, first);
+        multiply_half<T>(sum_, dlogits, ones<T>(), 0);
+      }
+      terms_.accumulate(weights, dlogits, dweights[n], first);
+    }
+  }
+
+  __device__ __forceinline__ void end_tile(unsigned first) {
+    const auto scale_result = [&](float upper, float lower) {
+#pragma unroll
+      for (Accumulator& total : result_) total.scale(upper, lower);
+    };
+    if constexpr (pass == Pass::forward) {
+      const float upper = normaliser(sum_[0]), lower = normaliser(sum_[2]);
+      scale_result(upper, lower);
+      terms_.rescale(upper, lower);
+      terms_.end_tile(result_);
+    } else if constexpr (pass == Pass::queries) {
+      recentre(first);
+      terms_.end_tile(result_);
+      scale_result(view_.scale, view_.scale);
+    } else {
+      scale_result(view_.scale, view_.scale);
+      terms_.end_tile(result_);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (windows_[r].end > 0) write_row(r);
+    }
+  }
+
+  // The gradients of a query's logits should add up to zero. What rounding has left of their sum
+  // belongs to delta, and would bring what the keys have in common into the gradient of q.
+  __device__ __forceinline__ void recentre(unsigned first) {
+    if (terms_.needs_recentring()) {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) result_[d].add(mean_key_[d], -sum_[0], -sum_[2]);
+      terms_.recentre(sum_[0], sum_[2]);
+    }
+    const int lane = threadIdx.x % kFragment / 2 * 4;
+    const float upper = __shfl_sync(kAllLanes, sum_[0], lane);
+    const float lower = __shfl_sync(kAllLanes, sum_[2], lane);
+    summary_.delta += threadIdx.x % kWarp < kFragment ? upper : lower;
+    if (threadIdx.x % 2 == 0 && first + Own::row() < view_.points) {
+      view_.summaries[add_product(first + Own::row(), head_, view_.points)] = summary_;
+    }
+  }
+
+  __device__ __forceinline__ void write_row(int r) {
+    const int channels = Traits::channels(view_);
+    const int64_t row = add_product(uint32_t(head_), points_[r], view_.heads),
+                  start = row * channels + lane_column();
+    float probe = 0;
+    if (pass == Pass::forward) {
+      const float highest = highest_[r] * (1 / kLog2e);
+      is_sound_ &= fabs(highest) <= kLargestLogit;
+      if (lane_column() == 0) view_.queries.stats[row] = {highest, sum_[2 * r]};
+    }
+#pragma unroll
+    for (int c = 0; c < kChannels; c += 8) {
+      const auto write = [&](T* target, const Pack<float, 2>& pack) {
+        const uint32_t word = rounded<T>(pack[0], pack[1]);
+        if (Traits::kIsFixed || c + lane_column() < channels) {
+          *reinterpret_cast<uint32_t*>(target + start + c) = word;
+        }
+        return widen(same_bits<Pack<T, 2>>(word));
+      };
+      const int e = c % kFragment / 2 + 2 * r;
+      const Pack<float, 2> result{result_[c / kFragment][e], result_[c / kFragment][e + 1]};
+      const Pack<float, 2> dv{dv_[c / kFragment][e], dv_[c / kFragment][e + 1]};
+      const Pack<float, 2> written = write(view_.result(pass), result);
+      probe += result[0] + result[1];
+      if (pass == Pass::forward && view_.rest) write(view_.rest, result + written * -1.f);
+      if (pass == Pass::keys) write(view_.dv, dv), probe += dv[0] + dv[1];
+    }
+    is_sound_ &= isfinite(probe);
+  }
+
+  const WindowView<T>& view_;
+  Shared& shared_;
+  Terms terms_;
+  const int head_;
+  bool is_sound_ = true;
+
+  Span any_, all_;  // the positions that any of the warp's rows attends to, and that all do
+  Fragment x_[kDepth], y_[kDepth];  // as in Side
+  Accumulator result_[kDepth];      // out, dq or dk
+  Accumulator dv_[kDepth];
+  Accumulator mean_key_[kDepth];  // under the weights, for recentre()
+  Accumulator sum_;               // of the weights in forward, and of dlogits in the queries' pass
+  Summary<float> summary_;
+
+  // Of the lane's two rows.
+  int points_[2];
+  Span windows_[2];
+  float highest_[2];  // as exponents
+  RowStats row_stats_[2];
+};
+
+template <typename T, typename Traits, Pass pass, template <typename, typename, Pass> class Terms>
+__global__ void __launch_bounds__(Traits::kThreads, Terms<T, Traits, pass>::kBlocksPerSm)
+    window_tensor_kernel(const __grid_constant__ WindowView<T> view) {
+#if __CUDA_ARCH__ >= 800
+  using Kernel = TensorSweep<T, Traits, pass, Terms>;
+  extern __shared__ uint4 shared[];
+  if (__syncthreads_or(*view.declined)) return;
+  Kernel(view, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
+#else
+  *view.declined = 1;
+#endif
+}
+
+}  // namespace pointattn::attention::window

@@ -1,0 +1,46 @@
+#include <stdexcept>
+
+#include "primitives/cuda/launch.cuh"
+
+namespace pointattn {
+namespace {
+
+// Found at run time, because the PyTorch that we were built against may have no CUDA.
+cudaStream_t current_stream(int device) {
+  static const auto get_stream = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      find_torch_symbol("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  if (!get_stream || get_stream(device, &stream) != TORCH_SUCCESS) {
+    throw std::runtime_error("torch_pointattn: libtorch_cuda.so did not give the current stream");
+  }
+  return static_cast<cudaStream_t>(stream);
+}
+
+}  // namespace
+
+Launcher::Launcher(const Tensor& tensor)
+    : device_(tensor.get_device_index()), guard_(device_), stream_(current_stream(device_)) {}
+
+int Launcher::attribute(cudaDeviceAttr name) const {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, name, device_));
+  return value;
+}
+
+int Launcher::most_shared_bytes() const {
+#ifdef POINTATTN_SHARED_BYTES  // A build that imitates a smaller GPU.
+  return POINTATTN_SHARED_BYTES;
+#else
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+#endif
+}
+
+void Launcher::zero(void* memory, size_t bytes) const {
+  if (bytes > 0) check_cuda(cudaMemsetAsync(memory, 0, bytes, stream_));
+}
+
+void Launcher::zero(const Tensor& tensor) const {
+  zero(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+}
+
+}  // namespace pointattn

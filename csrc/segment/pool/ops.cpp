@@ -1,0 +1,116 @@
+// What joins a network's stages: gathers, and reductions over listed rows.
+#include <torch/csrc/stable/ops.h>
+
+#include "core/checks.h"
+#include "core/library.h"
+#include "segment/edge/kernels.h"
+#include "segment/pool/kernels.h"
+#include "segment/ptr/kernels.h"
+
+namespace pointattn::segment::pool {
+namespace {
+
+Tensor checked_rows(const Checks& check, const Tensor& x) {
+  if (x.dim() == 0) check.fail(Name("x"), " must have shape (M, ...), got ()");
+  return check.features("x", x, rows_like("M", x));
+}
+
+// `leading`, and then the sizes of a row of x.
+std::vector<int64_t> with_rows_of(Sizes leading, const Tensor& x) {
+  std::vector<int64_t> sizes = leading.vec();
+  for (int64_t d = 1; d < x.dim(); ++d) sizes.push_back(x.size(d));
+  return sizes;
+}
+
+Tensor group(Tensor x, const Tensor& index) {
+  const Checks check("group", "x", x);
+  x = checked_rows(check, x);
+  const Index keys = check.indices("index", index, Shape(index.dim(), "K"), nullptr, -1, x.size(0));
+  const Tensor out = empty(x, with_rows_of(index.sizes(), x));
+  on_target([&](auto target) { Kernels<target>::group(x, keys.view, out); });
+  return out;
+}
+
+Tensor group_backward(Tensor grad, const Tensor& index, int64_t num_rows) {
+  const Checks check("_group_backward", "grad", grad);
+  if (grad.dim() == 0) check.fail("grad must have shape (E, ...), got ()");
+  grad = check.features("grad", grad, rows_like("E", grad));
+  check.count("num_rows", num_rows);
+  const Index keys = check.index("index", index, grad.size(0), "grad", -1, num_rows);
+  const Tensor out = empty(grad, with_rows_of({num_rows}, grad), acc_type(grad));
+  on_target([&](auto target) { Kernels<target>::group_backward(grad, keys.view, out); });
+  return cast(out, grad.scalar_type());
+}
+
+std::tuple<Tensor, Tensor> pool(Tensor x, const Tensor& ptr, const Tensor& index,
+                                const std::string& reduce) {
+  const Checks check("pool", "x", x);
+  x = checked_rows(check, x);
+  if (reduce != "max" && reduce != "mean" && reduce != "sum") {
+    check.fail("reduce must be 'max', 'mean' or 'sum', got '", reduce, "'");
+  }
+  const Reduction reduction =
+      reduce == "max" ? Reduction::max : (reduce == "mean" ? Reduction::mean : Reduction::sum);
+  const Index keys = check.index("index", index, "E", nullptr, -1, x.size(0));
+  const Index bounds = check.ptr("ptr", ptr, index.size(0));
+  const int64_t rows = ptr.size(0) - 1;
+  const Tensor out = empty(x, with_rows_of({rows}, x));
+  const Tensor trace = reduction == Reduction::max ? empty(x, out.sizes(), ScalarType::Int)
+                                                   : empty(x, {rows}, ScalarType::Long);
+  on_target([&](auto target) {
+    Kernels<target>::pool(x, bounds.view, keys.view, reduction, out, trace);
+  });
+  return {out, trace};
+}
+
+Tensor unpool(Tensor x, const Tensor& ptr, const Tensor& index, int64_t num_points) {
+  const Checks check("unpool", "x", x);
+  x = checked_rows(check, x);
+  check.count("num_points", num_points);
+  const Index keys = check.index("index", index, "E", nullptr, -1, num_points);
+  check.shape("ptr", ptr, {x.size(0) + 1}, "x");
+  const Index bounds = check.ptr("ptr", ptr, index.size(0));
+
+  const int64_t edges = index.size(0), width = row_size(x);
+  const Tensor rows = empty(ptr, {edges});
+  const Tensor ones = torch::stable::fill_(empty(x, {edges, 1}), 1);
+  const edge::Lookup lookup{torch::stable::reshape(x, {x.size(0), 1, width}),
+                            Index(rows, -1, x.size(0)), 1};
+  const Tensor out = empty(x, with_rows_of({num_points}, x), acc_type(x));
+  const Tensor flat = torch::stable::view(out, {num_points, 1, width});
+  on_target([&](auto target) {
+    ptr::Kernels<target>::batch_from_ptr(bounds.view, rows);
+    edge::Kernels<target>::aggregate(ones, keys.view, lookup, flat, deterministic_algorithms());
+  });
+  return cast(out, x.scalar_type());
+}
+
+std::tuple<Tensor, Tensor> interpolate(Tensor x, const Tensor& index, Tensor distance) {
+  const Checks check("interpolate", "x", x);
+  x = checked_rows(check, x);
+  const Index keys = check.indices("index", index, {"N", "K"}, nullptr, -1, x.size(0));
+  check.shape("distance", distance, {index.size(0), index.size(1)}, "index");
+  check.floating("distance", distance);
+  distance = as_contiguous(cast(distance, acc_type(x)));
+  const Tensor out = empty(x, with_rows_of({index.size(0)}, x));
+  const Tensor weight = empty(distance, distance.sizes());
+  on_target(
+      [&](auto target) { Kernels<target>::interpolate(x, keys.view, distance, out, weight); });
+  return {out, weight};
+}
+
+const Operator kOperators[] = {
+    {"group(Tensor x, Tensor index) -> Tensor", TORCH_BOX(&group)},
+    {"_group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor",
+     TORCH_BOX(&group_backward)},
+    {"pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)", TORCH_BOX(&pool)},
+    {"unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor", TORCH_BOX(&unpool)},
+    {"interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)",
+     TORCH_BOX(&interpolate)},
+};
+
+}  // namespace
+
+POINTATTN_REGISTER(kOperators)
+
+}  // namespace pointattn::segment::pool

@@ -1,7 +1,0 @@
-#include "window_attention/cuda/pass.cuh"
-
-namespace pointattn {
-
-POINTATTN_INSTANTIATE(Pass::keys)
-
-}  // namespace pointattn

@@ -1,0 +1,77 @@
+"""A short list of calls that reaches every kernel. The sanitizers run it (see the Makefile)."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32, float64
+
+import torch_pointattn as pa
+from torch_pointattn.testing.compare import identical, output_and_gradients
+from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
+from torch_pointattn.testing.kernels import KERNELS, watch
+from torch_pointattn.testing.suite.process import ROOT
+from torch_pointattn.testing.suite.samples import SAMPLES, assert_matches
+
+_PLAIN = SAMPLES["neighbor_attention", "plain"]
+_CLUSTERED = replace(_PLAIN.sizes, queries=9000, keys=9000, edges=2**18 + 9, heads=4, channels=64)
+
+
+def _values(sample, dtype, device):
+    args = sample.arguments(device, dtype)
+    assert_matches(output_and_gradients(sample.function, args), sample.expected(args), dtype)
+
+
+def _geometry(name, device):
+    xyz, ptr = draw_clouds(70, 0, 1300)
+    actual = GEOMETRY[name](getattr(pa, name), xyz.to(device), ptr.to(device))
+    assert identical(actual, GEOMETRY[name](getattr(pa.reference, name), xyz, ptr))
+
+
+def _ball_query(device):
+    xyz, ptr = draw_clouds(70, 300)
+    query = partial(pa.compat.pointops.ball_query, 8, 0.2, 0.0)
+    assert identical(query(xyz.to(device), ptr[1:].to(device)), query(xyz, ptr[1:]))
+
+
+_SAMPLES = [
+    *((name, "typical", dtype) for name in OPERATORS for dtype in (float32, bfloat16)),
+    *(("neighbor_attention", name, float32) for name in ("plain", "long_rows", "popular_key")),
+    *(("neighbor_attention", name, float16) for name in ("cubic", "table_2x5000x16")),
+    *(("window_attention", "cubic", dtype) for dtype in (float32, float16, float64)),
+    *(("window_attention", f"mixed_bias_{channels}", bfloat16) for channels in (16, 32, 64)),
+    *(("window_attention", "mixed_tables_64", dtype) for dtype in (float32, float16)),
+    ("window_attention", "cubic_clamped", bfloat16),
+    ("edge_softmax", "one_long_row", float32),
+    ("pool", "long_rows", float32),
+    ("pool", "max_one_long_row", float16),
+]
+CALLS = {
+    **{"-".join(map(str, row)): partial(_values, SAMPLES[row[:2]], row[2]) for row in _SAMPLES},
+    **{name: partial(_geometry, name) for name in GEOMETRY},
+    "ball_query": _ball_query,
+    "clustered_rows": partial(_values, replace(_PLAIN, sizes=_CLUSTERED), float32),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_call(name, device, either_mode):
+    CALLS[name](device)
+
+
+def test_the_list_reaches_every_cuda_kernel(cuda, request):
+    sources = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.cu*"))
+    kernels = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
+    assert len(kernels) == sources.count("__global__")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with watch() as choices:
+            for call in CALLS.values():
+                call(cuda)
+        request.getfixturevalue("deterministic")
+        for call in CALLS.values():
+            call(cuda)
+    launched = " ".join({event.name for event in profile.events() if "pointattn" in event.name})
+    assert kernels - set(re.findall(r"\w+_kernel", launched)) == set()
+    assert set(choices) == {name for names in KERNELS.values() for name in names}

@@ -1,0 +1,74 @@
+"""Small networks and their inputs."""
+
+import torch
+
+import torch_pointattn as pa
+from torch_pointattn import nn
+from torch_pointattn.compat import sptr
+from torch_pointattn.testing.compare import place
+from torch_pointattn.testing.inputs import draw_clouds
+
+
+def features(device, *shape):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randn(shape, dtype=torch.float64, generator=generator).to(device).requires_grad_()
+
+
+def small_model(device, **options):
+    torch.manual_seed(0)
+    sizes = dict(channels=(8, 16, 16), depths=(2, 1, 1), num_heads=(1, 2, 2), quant_size=0.04)
+    return nn.StratifiedUNet(5, 3, **sizes | options).to(device)
+
+
+def model_inputs(device, *sizes):
+    xyz, ptr = (x.to(device) for x in draw_clouds(*sizes))
+    return features(device, len(xyz), 5).detach().float(), xyz, ptr
+
+
+class Chain(torch.nn.Module):
+    """Two stages of a U-Net, which between them call every operator of geometry and pooling."""
+
+    def forward(self, x, table, xyz, ptr):
+        samples, coarse_ptr = pa.farthest_point_sample(xyz, ptr, count=ptr.diff() // 4 + 1)
+        graph = pa.stratified_graph(xyz, 0.16, samples, ptr, shift=0.5, step=0.01, origin=(0, 0, 0))
+        x = pa.neighbor_attention(x, x, x, graph, table_q=table)
+
+        coarse_xyz = xyz[samples]
+        index, _ = pa.knn(xyz, 8, ptr, queries=coarse_xyz, query_ptr=coarse_ptr, radius=0.4)
+        y = pa.pool(x, pa.Graph.from_neighbors(index), "max") + pa.group(x, index).sum(1)
+        cells = pa.voxel_windows(coarse_xyz, 0.5, coarse_ptr, bins=4)
+        graph = pa.relative_bins(coarse_xyz, cells.to_graph(), 0.64, 0.02)
+        y = pa.neighbor_attention(y, y, y, graph, table_v=table)
+        y = pa.window_attention(y, y, y, cells, table_k=table)
+
+        fewer, fewer_ptr = pa.farthest_point_sample(coarse_xyz, coarse_ptr, ratio=0.5)
+        patches = pa.curve_windows(coarse_xyz[fewer], 0.05, 4, fewer_ptr, curve="z-trans")
+        z = pa.unpool(pa.pool(pa.group(y, fewer), patches, "mean"), patches)
+        return x + pa.interpolate(
+            z, *pa.knn(coarse_xyz[fewer], 3, fewer_ptr, queries=xyz, query_ptr=ptr)
+        )
+
+
+def chain_inputs(device, *sizes):
+    xyz, ptr = draw_clouds(*sizes)
+    torch.manual_seed(0)
+    features = torch.randn(len(xyz), 2, 16), torch.randn(3, 64, 2, 16)
+    return *place(features, device, torch.float32), xyz.to(device), ptr.to(device)
+
+
+def scene(device, *sizes):
+    xyz, ptr = draw_clouds(*sizes)
+    return xyz.to(device), pa.batch_from_ptr(ptr, len(xyz)).to(device)
+
+
+def radial_split(xyz, index_0, index_1, rel):
+    assert rel.dtype == torch.float32
+    rel[:, 2] = 4 + 30 * (xyz[index_0, 2] - xyz[index_1, 2])
+    return rel
+
+
+def layer_input(device, **features):
+    xyz, batch = scene(device, 60, 1, 40)
+    torch.manual_seed(0)
+    feats, indices = torch.randn(101, 12, device=device), torch.cat([batch[:, None], xyz], 1)
+    return sptr.SparseTrTensor(feats, indices, [2, 3, 4], 3, **features)

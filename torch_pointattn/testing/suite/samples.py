@@ -1,0 +1,326 @@
+"""The table of samples. Every generic test crosses it with devices and dtypes."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_pointattn import reference
+from torch_pointattn.reference._edge import look_up
+from torch_pointattn.testing.compare import (
+    TOLERANCE,
+    differentiable,
+    find_operator,
+    find_reference,
+    output_and_gradients,
+    place,
+    relative_error,
+)
+from torch_pointattn.testing.inputs import OPERATORS, TERMS, Sizes, draw_arguments
+
+GRID = ("grid_bias", "relative_positioning_2d", "relative_positioning_3d", "fuse_all_2d")
+PTR = ("ptr_from_offset", "ptr_from_batch", "batch_from_ptr")
+TABLE = (
+    "edge_table_dot",
+    "edge_table_aggregate",
+    "dot_prod_with_idx_v3",
+    "attention_step2_with_rel_pos_value_v2",
+)
+NATIVE_EDGE = ("edge_dot", "edge_aggregate", "edge_table_dot", "edge_table_aggregate")
+WINDOWS = ("window_attention",)
+LISTS = tuple(name for name in OPERATORS if name not in GRID + WINDOWS)
+FLOATING = tuple(name for name in OPERATORS if name not in PTR)
+EDGE = tuple(name for name in LISTS if name not in PTR)
+ATTENTION = ("neighbor_attention",)
+POOLING = ("group", "pool", "unpool", "interpolate", "subtraction", "aggregation")
+NATIVE = (*NATIVE_EDGE, *ATTENTION, *WINDOWS, *POOLING, "edge_softmax", "index_mul")
+
+DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
+
+# Small enough for numerical derivatives.
+TINY = Sizes(
+    queries=4,
+    keys=3,
+    edges=9,
+    heads=2,
+    channels=2,
+    table_rows=3,
+    missing=True,
+    period=3,
+    batch=2,
+    q_shape=(2, 1, 2),
+    k_shape=(1, 2, 3),
+    mask=None,
+)
+
+
+def every_other(x):
+    return x.repeat_interleave(2, -1)[..., ::2]
+
+
+def transposed(x):
+    return x.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def projection_slice(x):
+    return torch.stack([x, x, x], 1)[:, 1]
+
+
+def expanded_row(x):
+    return x[:1].expand(x.shape) if x.is_floating_point() else x
+
+
+def misaligned(x, by=1):
+    return torch.cat([x.new_zeros(by), x.flatten()])[by:].view(x.shape)
+
+
+@dataclass(frozen=True)
+class Sample:
+    operator: str
+    sizes: Sizes
+    layout: Callable = lambda x: x
+
+    @property
+    def function(self):
+        return find_operator(self.operator)
+
+    @property
+    def formula(self):
+        return find_reference(self.operator)
+
+    @property
+    def overload(self):
+        return getattr(torch.ops.torch_pointattn, self.operator).default
+
+    def arguments(self, device, dtype=torch.float32):
+        def lay_out(x):
+            return self.layout(x.detach()).requires_grad_(x.requires_grad)
+
+        args = place(draw_arguments(self.operator, self.sizes), device, dtype)
+        return tree_map_only(torch.Tensor, lay_out, args)
+
+    def expected(self, args):
+        """The reference's output and gradients, in float64 on the CPU."""
+        return output_and_gradients(self.formula, place(args, "cpu", torch.float64))
+
+
+def _rows():
+    """Yield (name, operators, changes to the default sizes, and perhaps a layout)."""
+    yield "typical", OPERATORS, {}
+    for layout in (every_other, transposed, projection_slice, expanded_row, misaligned):
+        yield layout.__name__, OPERATORS, {}, layout
+
+    yield "no_edges", LISTS, dict(edges=0)
+    yield "no_points", LISTS + WINDOWS, dict(queries=0, keys=0, edges=0)
+    yield "no_heads", NATIVE, dict(heads=0)
+    yield "no_channels", NATIVE, dict(channels=0)
+    yield "one_edge", LISTS, dict(queries=1, keys=1, edges=1)
+    yield "empty_rows", LISTS, dict(queries=5000, edges=90)
+    yield "int64", LISTS + WINDOWS, dict(index_dtype=torch.int64, rel_dtype=torch.int64)
+    yield "shuffled", EDGE, dict(order="shuffled", edges=3001)
+    yield "many_edges", LISTS, dict(queries=1500, keys=1100, edges=40_003)
+    yield "many_rows", (*PTR, "edge_softmax"), dict(queries=90_001, edges=70_003)
+    yield "one_long_row", LISTS, dict(order="one_row", edges=30_001)
+    yield "one_popular_key", EDGE, dict(order="one_key", queries=700, edges=5003)
+    yield "missing", NATIVE_EDGE + ATTENTION + POOLING, dict(missing=True, edges=2003)
+    yield "only_missing", NATIVE_EDGE + ATTENTION + POOLING, dict(keys=0)
+    for heads, channels in (
+        (1, 1),
+        (4, 8),
+        (3, 2),
+        (2, 24),
+        (5, 7),
+        (1, 32),
+        (24, 16),
+        (3, 64),
+        (2, 300),
+    ):
+        yield f"{heads}x{channels}", NATIVE, dict(heads=heads, channels=channels)
+
+    yield (
+        "uint8_rel",
+        TABLE + ATTENTION + WINDOWS,
+        dict(rel_dtype=torch.uint8, table_rows=256, edges=2003),
+    )
+    for axes, rows in ((1, 1), (2, 64), (3, 255), (9, 5), (64, 2), (3, 257), (2, 5000)):
+        yield f"table_{axes}x{rows}", TABLE, dict(axes=axes, table_rows=rows, missing=True)
+
+    yield from _attention_rows()
+    yield from _window_rows()
+
+    yield "wide", POOLING, dict(heads=1, channels=1100)
+    for period in (1, 4, 5, 48, 64):
+        yield f"period_{period}", ["aggregation"], dict(period=period, missing=True)
+    yield "long_rows", ["pool"], dict(queries=12, keys=900, edges=5003, missing=True)
+
+    for mask in (None, "QK", "B1K", "BQ1", "K", "111"):
+        yield f"mask_{mask}", GRID, dict(mask=mask)
+    yield "one_axis", ["grid_bias"], dict(axes=1, q_shape=(9,), k_shape=(1100,), mask=None)
+    yield "no_batch", GRID, dict(batch=0)
+    yield "no_keys", GRID, dict(k_shape=(2, 0, 3))
+    yield "no_queries", GRID, dict(q_shape=(2, 0, 3))
+    yield "one_cell", GRID, dict(q_shape=(1, 1, 1), k_shape=(1, 1, 1), mask=None)
+    for k_shape in ((2, 3, 7), (4, 16, 16), (1, 32, 32), (2, 5, 24), (2, 3, 272), (3, 70, 1)):
+        name = "keys_" + "x".join(map(str, k_shape))
+        yield name, GRID, dict(k_shape=k_shape, mask=None)
+    yield "long_masked_lines", GRID, dict(k_shape=(2, 2, 53))
+
+
+def _attention_rows():
+    """Between them, these reach each way of reading tables, and each size of a CUDA team."""
+    vectors = ("table_q", "table_k", "table_v")
+    for name, changes in {
+        "plain": dict(terms=(), missing=True),
+        "biases": dict(terms=("table_bias", "bias"), missing=True),
+        "cubic": dict(terms=vectors, table_rows=47, edges=2003, missing=True),
+        "scale": dict(scale=-0.37),
+        "no_keys": dict(keys=0, edges=0),
+        "no_queries": dict(queries=0, edges=0),
+        "no_table_rows": dict(table_rows=0, edges=0),
+        "long_rows": dict(queries=40, keys=300, edges=10_300, missing=True),
+        "wide_long_rows": dict(queries=3, edges=1200, heads=2, channels=132),
+        "wide_plain": dict(terms=(), heads=1, channels=200),
+        "many_heads": dict(heads=150, channels=4),
+        "near_keys": dict(queries=3000, edges=70_003, table_rows=64, falloff=0.6),
+        "near_keys_wide": dict(queries=500, edges=9003, table_rows=32, channels=96, falloff=1),
+        "near_keys_bias": dict(queries=900, edges=30_003, falloff=8, terms=("table_bias",)),
+        "short_rows": dict(queries=12_000, keys=9000, edges=30_000, heads=12, terms=vectors),
+        "middling_rows": dict(queries=6000, edges=36_000, heads=12, channels=8, terms=()),
+        "popular_key": dict(order="one_key", queries=2000, keys=900, edges=20_003, missing=True),
+        "table_1x1": dict(axes=1, table_rows=1, terms=vectors[1:]),
+        "long_bias_table": dict(table_rows=40_000, heads=1, edges=2003, terms=("table_bias",)),
+    }.items():
+        yield name, ATTENTION, changes
+    for axes, rows, channels in (
+        (1, 5, 16),
+        (2, 64, 16),
+        (3, 64, 16),
+        (3, 64, 32),
+        (3, 64, 64),
+        (3, 16, 128),
+        (3, 128, 16),
+        (4, 32, 16),
+        (9, 64, 16),
+        (2, 5000, 16),
+    ):
+        changes = dict(axes=axes, table_rows=rows, channels=channels, edges=2003, missing=True)
+        yield f"table_{axes}x{rows}x{channels}", ATTENTION, changes
+
+
+def _window_rows():
+    """Between them, these reach each CUDA kernel, and each reason to leave a tuned one."""
+    mixed, bias = (3, 0, 1, 70, 16, 1, 1, 200, 5, 64, 0, 31), ("table_bias",)
+    for name, changes in {
+        "no_windows": dict(windows=()),
+        "no_table_rows": dict(windows=(0,), table_rows=0),
+        "scale": dict(scale=-0.37),
+        "tiny_windows": dict(windows=(1, 2, 5, 3) * 700, table_rows=47, heads=2),
+        "patches": dict(windows=(128,) * 5, table_rows=33, span=50, terms=bias),
+        "large_window": dict(windows=(2, 530), heads=1, table_rows=15),
+        "many_heads": dict(heads=150, channels=4),
+        "near_keys": dict(windows=mixed, table_rows=47, falloff=0.6),
+        "clamped": dict(windows=mixed, table_rows=8, span=20),
+        "wide_plain": dict(windows=mixed, terms=(), heads=1, channels=200),
+        "long_bias_table": dict(windows=mixed, table_rows=40_000, heads=1, terms=bias),
+        "bias_of_two_axes": dict(windows=mixed, axes=2, table_rows=100, span=300, terms=bias),
+        "one_table_row": dict(axes=1, table_rows=1, terms=("table_k", "table_v")),
+        "bias_of_nine_axes": dict(windows=mixed, axes=9, terms=bias),
+    }.items():
+        yield name, WINDOWS, changes
+    for channels in (16, 32, 64):
+        for name, terms in {"plain": (), "bias": bias, "tables": Sizes.terms}.items():
+            changes = dict(windows=mixed, channels=channels, heads=2, table_rows=47, terms=terms)
+            yield f"mixed_{name}_{channels}", WINDOWS, changes
+    vectors = TERMS[:3]
+    for name, changes in {
+        "cubic": dict(terms=vectors, table_rows=47),
+        "cubic_48": dict(terms=vectors, table_rows=48),
+        "cubic_5": dict(terms=vectors, table_rows=5),
+        "cubic_64": dict(terms=vectors, table_rows=64),
+        "cubic_clamped": dict(terms=vectors, table_rows=47, span=25),
+        "image_32": dict(terms=("table_q",), axes=2, table_rows=63, channels=32),
+        "image_64": dict(terms=("table_q",), axes=2, table_rows=27, channels=64),
+        # The general kernel takes over, with fewer tiles than the tensor cores have parts.
+        "narrow_clamped": dict(axes=1, channels=4, span=20),
+    }.items():
+        yield name, WINDOWS, dict(windows=mixed, heads=2) | changes
+    half_aligned = partial(misaligned, by=4)
+    yield "cubic_half_aligned", WINDOWS, dict(windows=mixed, terms=vectors), half_aligned
+    for axes, rows in ((1, 3), (2, 63), (3, 64), (3, 65), (4, 32), (9, 17), (2, 5000)):
+        changes = dict(windows=(9, 80, 2), axes=axes, table_rows=rows)
+        yield f"table_{axes}x{rows}", WINDOWS, changes
+
+
+SAMPLES = {
+    (operator, name): Sample(operator, replace(Sizes(), **changes), *layout)
+    for name, operators, changes, *layout in _rows()
+    for operator in operators
+}
+# With equal rows in x, the gradient of `distance` is zero and has no magnitude to compare with.
+SAMPLES["interpolate", "expanded_row"] = Sample(
+    "interpolate", Sizes(), lambda x: expanded_row(x) if x.dim() == 2 else x
+)
+SAMPLES |= {
+    (operator, f"{reduce}_{name}"): replace(sample, sizes=replace(sample.sizes, reduce=reduce))
+    for (operator, name), sample in SAMPLES.items()
+    for reduce in ("max", "sum")
+    if operator == "pool"
+}
+
+
+def samples(*names, operators=OPERATORS):
+    """Parametrise ``sample`` over the rows with these names, or over all."""
+    chosen = {
+        f"{operator}-{name}": sample
+        for (operator, name), sample in SAMPLES.items()
+        if operator in operators and (not names or name in names)
+    }
+    return pytest.mark.parametrize("sample", chosen.values(), ids=chosen.keys())
+
+
+def assert_matches(actual, expected, dtype):
+    assert len(actual) == len(expected)
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape
+        tolerance = TOLERANCE[dtype] if theirs.is_floating_point() else 0
+        error = relative_error(ours, theirs)
+        assert error <= tolerance, f"result {position} is off by {error:.2e} of its magnitude"
+
+
+def assert_rows_match(sample, args, grad):
+    """Each row of a table's gradient is within 1e-3 of the summed magnitudes of its own terms."""
+
+    def gradients(function, args):
+        out = function(*args)
+        return torch.autograd.grad(out, differentiable(args), grad.to(out))
+
+    def look_up_for_magnitudes(table, rel):
+        tables.add(table.untyped_storage().data_ptr())
+        terms = look_up(table, rel) + 0
+        terms.register_hook(torch.abs)
+        return terms
+
+    wide, tables = place(args, grad.device, torch.float64), set()
+    with contextlib.ExitStack() as patches:
+        for module in (reference._attention, reference._edge, reference._legacy):
+            patches.enter_context(mock.patch.object(module, "look_up", look_up_for_magnitudes))
+        magnitudes = gradients(sample.formula, wide)
+    results = gradients(sample.function, args), gradients(sample.formula, wide), magnitudes
+    channels = {"dot_prod_with_idx_v3": 2, "attention_step2_with_rel_pos_value_v2": 2}
+    for leaf, ours, exact, bound in zip(differentiable(wide), *results, strict=True):
+        if leaf.untyped_storage().data_ptr() in tables:
+            error, axis = (ours - exact).abs(), channels.get(sample.operator, 3)
+            if leaf.dim() == 4:
+                error, bound = error.amax(axis), bound.amax(axis)
+            assert (error <= 1e-3 * bound).all(), f"{(error / bound).nan_to_num().max():.1e}"
+    assert tables
+
+
+def raises(operator, message):
+    return pytest.raises(RuntimeError, match="^" + re.escape(f"{operator}: {message}"))
