@@ -340,6 +340,7 @@ def build(announce: Callable[[str], None] = print) -> Path:
     common = ["-std=c++20", "-O3", f"-DTORCH_TARGET_VERSION={OLDEST_TORCH}", f"-I{SOURCES}"]
     sanitizers = SANITIZER_FLAGS if VARIANT == "asan" else []
     exports = ["-Xlinker", f"--version-script={SOURCES / 'core/exports.map'}"]
+    exports += ["-Xlinker", "--no-undefined"]  # or only a GPU would show that a kernel is missing
     lines = [
         f"cxx = {_shell(*compiler)}",
         f"objcopy = {_shell(os.environ.get('OBJCOPY') or 'objcopy')}",

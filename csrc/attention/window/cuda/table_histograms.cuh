@@ -189,7 +189,7 @@ class TableHistograms {
     });
   }
 
-  const TableContext<T, Traits>& context_;
+  const TableContext<T, Traits> context_;  // A reference would put everything on the stack.
   float* const sums_;
   float poison_ = 0;  // NaN once a gradient has not been finite
   Histogram of_weights_, of_dlogits_;

@@ -166,7 +166,7 @@ class TableProducts {
     }
   }
 
-  const TableContext<T, Traits>& context_;
+  const TableContext<T, Traits> context_;  // A reference would put everything on the stack.
   Shared& shared_;
   __half2 overflow_ = {};  // NaN once a product has been infinite
 };

@@ -101,4 +101,6 @@ void Kernels<Target::cuda>::batch_from_ptr(const IndexView& ptr, const Tensor& o
   });
 }
 
+template Tensor Kernels<Target::cuda>::window_of_points(const Index&, const IndexView&);
+
 }  // namespace pointattn::segment::ptr
