@@ -22,7 +22,7 @@ test: build .venv/with-test
 
 EVERY_KERNEL = tests/test_every_kernel.py::test_call
 KERNEL_TESTS = $(EVERY_KERNEL) $(patsubst %,tests/test_%.py,kernel_choice values attention \
-	window_attention geometry)
+	window_attention geometry conv)
 
 # The GPU of this machine runs an older one's PTX, with that one's limit of shared memory.
 older-gpus: .venv/with-test
@@ -73,6 +73,7 @@ lint: .venv/with-lint .venv/with-test
 	$(VENV) -m ruff check .
 	$(VENV) -m ruff format --check .
 	$(VENV) -m mypy
+	$(VENV) -m benchmarks.publish --check
 	@$(CLANG_FORMAT) --dry-run --Werror $(COMPILED)
 
 format: .venv/with-lint

@@ -33,7 +33,7 @@ LIBRARIES = ROOT / "torch_pointattn" / f"lib_{VARIANT}".rstrip("_")
 
 OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
 OLDEST_GPU = 75
-OLDEST_TOOLKIT = 12  # the first with C++20
+OLDEST_TOOLKIT = 12, 4
 NAMED_GPUS = {  # as torch.utils.cpp_extension reads them
     "Kepler": "3.5+PTX",
     "Kepler+Tesla": "3.7",
@@ -89,6 +89,8 @@ FOLDERS = {
     "segment/softmax": FUSED,
     "segment/pool": FUSED,
     "segment/ptr": FUSED,
+    "conv/maps": FUSED,
+    "conv/sparse": FUSED,
     "index_mul": FUSED,
     "image_bias": FUSED,
     "legacy": FUSED,
@@ -216,8 +218,9 @@ def _check_toolkit(nvcc: str) -> None:
     driver = _version_after("CUDA Version:", "nvidia-smi")
     if toolkit is None:
         problem, wanted = "does not tell its version", "another toolkit"
-    elif toolkit[0] < OLDEST_TOOLKIT:
-        problem, wanted = f"is of CUDA {toolkit[0]}.{toolkit[1]}", f"CUDA {OLDEST_TOOLKIT} or later"
+    elif toolkit < OLDEST_TOOLKIT:
+        problem = "is of CUDA {}.{}".format(*toolkit)
+        wanted = "CUDA {}.{} or later".format(*OLDEST_TOOLKIT)
     elif driver and driver[0] < toolkit[0] and not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         problem = f"is of CUDA {toolkit[0]}, and the driver supports {driver[0]}.{driver[1]}"
         wanted = "an older toolkit, update the driver, name other GPUs in TORCH_CUDA_ARCH_LIST"
@@ -317,7 +320,9 @@ def _cpu_library(targets: list[str]) -> _Library:
 
 def _cuda_library(names: list[str]) -> _Library:
     library = _Library("cuda")
-    codes = [f"-gencode=arch={name.replace('sm', 'compute')},code={name}" for name in names]
+    # Hopper's own instructions cost nothing, since no other GPU runs its machine code anyway.
+    exact = ["sm_90a" if name == "sm_90" else name for name in names]
+    codes = [f"-gencode=arch={name.replace('sm', 'compute')},code={name}" for name in exact]
     flags = ["-DPOINTATTN_CUDA", "-Xfatbin=-compress-all", *codes]
     if VARIANT in SHARED_BYTES:  # That GPU's PTX, assembled for ours.
         older = VARIANT.replace("sm", "compute")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import growth, measure, operators, overhead, results, spatial, step, windows
+from benchmarks import conv, growth, measure, operators, overhead, results, spatial, step, windows
 from benchmarks.measure import Job, Setup
 from benchmarks.spatial import SCANS
 from torch_pointattn._torch_internals import forget_tuning
@@ -23,6 +23,7 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "operators": (operators.other_jobs, "the operators on edges and images"),
     "pooling": (operators.pooling_jobs, "the operators between stages"),
     "windows": (windows.jobs, "attention in windows"),
+    "conv": (conv.jobs, "sparse convolution"),
     "adapters": (operators.adapter_jobs, "compat's adapters"),
     "geometry": (spatial.scan_jobs, "search, sampling and windows"),
     "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
@@ -30,7 +31,7 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "overhead": (overhead.jobs, "tiny calls"),
     "step": (step.jobs, "a whole model"),
 }
-COMPILING = ("attention", "operators", "pooling", "windows", "adapters")  # their peers
+COMPILING = ("conv", "attention", "operators", "pooling", "windows", "adapters")  # their peers
 WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
 
 
@@ -80,14 +81,14 @@ def _rehearse(setup: Setup, part: str, name: str) -> None:
 
 
 def _compile_peers(setup: Setup, parts: list[str], names: list[str]) -> None:
-    """Fill PyTorch's caches side by side, but keep no tuning that was done on a shared GPU."""
+    """Fill the compilers' caches side by side. Inductor tunes its kernels again when alone."""
     tasks = [(part, job.name) for part in parts for job in _chosen(part, setup, names)]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (12 << 30)) or 1
+    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (8 << 30)) or 1
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _begin_rehearsal, (setup,)) as pool:
-        for future in [pool.submit(_rehearse, setup, *task) for task in tasks]:
-            future.result()
+        for task in tasks:  # A case that fails here fails again when it is timed.
+            pool.submit(_rehearse, setup._replace(checks=False), *task)
 
 
 def _begin_rehearsal(setup: Setup) -> None:
@@ -111,7 +112,7 @@ def main() -> None:
     machine = results.describe_machine(setup.device)
     print(", ".join(machine.values()))
     if setup.device == "cuda" and setup.with_peers:
-        _compile_peers(setup, [part for part in parts if part in COMPILING], options.names)
+        _compile_peers(setup, [part for part in COMPILING if part in parts], options.names)
 
     for part in parts:
         rows = {}

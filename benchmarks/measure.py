@@ -30,6 +30,7 @@ class Setup(NamedTuple):
     device: str
     with_peers: bool
     grow: int = 1  # scales the workloads that are not read from a scan
+    checks: bool = True  # whether results are compared with their formulas
 
 
 class Job(NamedTuple):
@@ -145,9 +146,11 @@ def print_kernels(title: str, call: Call, device: str) -> None:
 
 
 def checked_error(
-    ours: Callable[..., Tensor], formula: Callable[..., Tensor], args: Sequence[Any]
+    setup: Setup, ours: Callable[..., Tensor], formula: Callable[..., Tensor], args: Sequence[Any]
 ) -> float:
     """Compare with the formula in float64, and stop if the result is not good enough to time."""
+    if not setup.checks:
+        return torch.nan
     actual = output_and_gradients(ours, args)
     wide = place(args, actual[0].device, torch.float64)
     for (_, ours_leaf), (_, leaf) in zip(named_leaves(args), named_leaves(wide), strict=True):
@@ -156,5 +159,5 @@ def checked_error(
     expected = output_and_gradients(formula, wide)
     error = max(map(relative_error, actual, expected))
     if error > TOLERANCE[actual[0].dtype]:
-        raise SystemExit(f"{formula.__name__} differs from its formula by {error:.1e}")
+        raise SystemExit(f"The result differs from the formula by {error:.1e}")
     return error

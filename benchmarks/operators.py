@@ -36,7 +36,7 @@ def _measure(case: Case, setup: Setup) -> Row:
     ours = case.function or find_operator(case.operator)
     formula = case.formula or find_reference(case.operator)
     args = case.arguments()
-    error = measure.checked_error(ours, formula, args)
+    error = measure.checked_error(setup, ours, formula, args)
     calls = _passes(case, ours, ours, args)
     timer = measure.timer(setup.device, waits=case.function is not None)  # Adapters may wait.
     row: Row = {"Ours": [*map(timer, calls)]}

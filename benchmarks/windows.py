@@ -93,7 +93,9 @@ def _some_windows(args: Sequence[Any]) -> tuple[Any, ...]:
 
 def _measure(workload: Workload, setup: Setup) -> Row:
     args, timer = workload.arguments(), measure.timer(setup.device)
-    error = measure.checked_error(OURS, find_reference("window_attention"), _some_windows(args))
+    error = measure.checked_error(
+        setup, OURS, find_reference("window_attention"), _some_windows(args)
+    )
     calls = passes(OURS, args)
     row: Row = {"Ours": [*map(timer, calls)]}
     if setup.device == "cuda":

@@ -35,6 +35,8 @@ _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, 
 _index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 _position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor index_q, Tensor index_k, Tensor rel, bool content) -> Tensor
+_sparse_conv_input_grad(Tensor grad, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed) -> Tensor
+_sparse_conv_weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed, bool widened) -> Tensor
 _stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor
 _window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
@@ -65,7 +67,10 @@ ptr_from_offset(Tensor offset) -> Tensor
 relative_bins(Tensor xyz, Tensor ptr, Tensor index, float extent, float step, Tensor? queries=None) -> Tensor
 relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
 relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymInt t_q, SymInt h_q, SymInt w_q, SymInt t_k, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
+sparse_conv(Tensor x, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order=None, Tensor? coarse_neighbors=None, bool transposed=False, Tensor? bias=None) -> Tensor
 stratified_graph(Tensor xyz, float size, Tensor samples, Tensor? ptr=None, float shift=0., float? step=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
+strided_map(Tensor voxels, int[] kernel_size, int[] stride, Tensor? ptr=None, int[] padding=[0], int[] dilation=[1], SymInt[]? shape=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
+submanifold_map(Tensor voxels, int[] kernel_size, Tensor? ptr=None, int[] dilation=[1]) -> (Tensor, Tensor, Tensor)
 subtraction(Tensor input1, Tensor input2, Tensor idx) -> Tensor
 unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
 voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
@@ -99,6 +104,7 @@ edge_table_aggregate -> float32[?, 3, 16]
 edge_softmax -> float32[?, 3]
 neighbor_attention -> float32[?, 3, 16]
 window_attention -> float32[?, 3, 16]
+sparse_conv -> float32[?, 48]
 index_mul -> float32[?, 3, 16]
 group -> float32[?, ?, 3, 16]
 pool -> float32[?, 3, 16]

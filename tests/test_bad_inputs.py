@@ -20,7 +20,7 @@ from torch_pointattn.testing.suite.spoilers import (
 )
 
 STEP2 = "attention_step2_with_rel_pos_value_v2"
-ATTEND, WINDOW = "neighbor_attention", "window_attention"
+ATTEND, WINDOW, CONV = "neighbor_attention", "window_attention", "sparse_conv"
 PTR = "must hold int32 or int64 boundaries that start at 0, never decrease and end at 211, got"
 WINDOW_PTR = PTR.replace("211", "23")
 OFFSET = "offset must hold the end of each cloud as int32 or int64 that never decrease, got"
@@ -29,10 +29,18 @@ OFFSET = "offset must hold the end of each cloud as int32 or int64 that never de
 # (3, 2, 8) in a batch of 6.
 # fmt: off
 BAD_TYPES_AND_SHAPES = [
-    ("group", "x", to_int, "x must be float16, bfloat16, float32 or float64, got int32"),
+    ("group", "x", torch.Tensor.bool, "x must be float16, bfloat16, float32 or float64, got bool"),
     ("group", "x", torch.sum, "x must have shape (M, ...), got ()"),
     ("group", "index", to_float, "index must be int32 or int64, got float32"),
-    ("pool", "reduce", given("min"), "reduce must be 'max', 'mean' or 'sum', got 'min'"),
+    ("pool", "reduce", given("any"), "reduce must be 'max', 'min', 'mean' or 'sum', got 'any'"),
+    (CONV, "x", shorter, "x must have shape (23, C) to match kernel_map, got (22, 16)"),
+    (CONV, "x", to_int, "x must be float16, bfloat16, float32 or float64, got int32"),
+    (CONV, "weight", narrower, "weight must have shape (C_out, 3, 3, 3, 16) to match kernel_map"),
+    (CONV, "weight", to_double, "weight must be float32 like x, got float64"),
+    (CONV, "bias", shorter, "bias must have shape (48,) to match weight, got (47,)"),
+    (CONV, "transposed", lambda _: True, "transposed=True needs a map from strided_map"),
+    (CONV, "neighbors", narrower, "neighbors must have shape (k0, k1, k2, 23) to match order"),
+    (CONV, "neighbors", torch.Tensor.long, "neighbors must be int32, got int64"),
     ("unpool", "x", shorter, "ptr must have shape (23,) to match x, got (24,)"),
     ("unpool", "num_points", given(-1), "num_points must be in [0, 2^31), got -1"),
     ("interpolate", "index", first, "index must have shape (N, K), got (9,)"),
@@ -155,6 +163,12 @@ BAD_VALUES = [
     ("batch_from_ptr", "ptr", put(-1, 212), f"ptr {PTR} ptr[23] = 212 at the end"),
 ]
 
+# The kernels stop at these without a message.
+BAD_MAPS = [
+    (CONV, "neighbors", put((0, 1, 2, 5), 23), "neighbors must be -1 or in [0, 23), got 23 at"),
+    (CONV, "order", put(5, 23), "order must be in [0, 23), got 23 at order[5]"),
+]
+
 BAD_LEGACY_VALUES = [
     ("dot_prod_with_idx_v3", "index_q_offsets", put(0, 1), f"index_q_offsets {PTR} index_q_off"),
     ("dot_prod_with_idx_v3", "index_k", put(1, 29), "index_k must be -1 or in [0, 29), got 29"),
@@ -173,7 +187,7 @@ def call_spoiled(operator, argument, change, device):
     return sample.function(*args)
 
 
-ALL = BAD_TYPES_AND_SHAPES + BAD_VALUES + BAD_LEGACY_VALUES
+ALL = BAD_TYPES_AND_SHAPES + BAD_VALUES + BAD_MAPS + BAD_LEGACY_VALUES
 
 
 @pytest.mark.parametrize(("operator", "argument", "change", "message"), ALL, ids=ids(ALL))
@@ -192,6 +206,17 @@ def test_device_side_assertion(number, cuda):
     )
     assert "device-side assert" in result.stderr
     assert "TORCH_POINTATTN_CHECK=1" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("number", range(len(BAD_MAPS)), ids=ids(BAD_MAPS))
+def test_altered_map_stops_the_kernel(number, cuda):
+    result = run_python(
+        "-c",
+        "import torch; from tests.test_bad_inputs import BAD_MAPS, call_spoiled;"
+        f"call_spoiled(*BAD_MAPS[{number}][:3], 'cuda'); torch.cuda.synchronize()",
+        TORCH_POINTATTN_CHECK="0",
+    )
+    assert "CUDA error" in result.stderr
 
 
 @pytest.mark.parametrize(

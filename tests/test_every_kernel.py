@@ -12,6 +12,7 @@ import torch_pointattn as pa
 from torch_pointattn.testing.compare import identical, output_and_gradients
 from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
 from torch_pointattn.testing.kernels import KERNELS, watch
+from torch_pointattn.testing.suite.assertions import check
 from torch_pointattn.testing.suite.process import ROOT
 from torch_pointattn.testing.suite.samples import SAMPLES, assert_matches
 
@@ -36,14 +37,25 @@ def _ball_query(device):
     assert identical(query(xyz.to(device), ptr[1:].to(device)), query(xyz, ptr[1:]))
 
 
+def _integers(device):
+    x = torch.arange(-900, 900).view(600, 3)
+    check("pool", device, x, torch.tensor([0, 9, 600]), "mean")
+    check("group", device, x, torch.tensor([[5, -1]]))
+
+
 _SAMPLES = [
     *((name, "typical", dtype) for name in OPERATORS for dtype in (float32, bfloat16)),
     *(("neighbor_attention", name, float32) for name in ("plain", "long_rows", "popular_key")),
-    *(("neighbor_attention", name, float16) for name in ("cubic", "table_2x5000x16")),
+    *(
+        ("neighbor_attention", name, float16)
+        for name in ("cubic", "table_2x64x16", "table_2x5000x16")
+    ),
     *(("window_attention", "cubic", dtype) for dtype in (float32, float16, float64)),
     *(("window_attention", f"mixed_bias_{channels}", bfloat16) for channels in (16, 32, 64)),
     *(("window_attention", "mixed_tables_64", dtype) for dtype in (float32, float16)),
     ("window_attention", "cubic_clamped", bfloat16),
+    *(("sparse_conv", name, float16) for name in ("stem", "width_36", "width_200", "strided_3")),
+    *(("sparse_conv", "transposed_2", dtype) for dtype in (float32, float64)),
     ("edge_softmax", "one_long_row", float32),
     ("pool", "long_rows", float32),
     ("pool", "max_one_long_row", float16),
@@ -52,6 +64,7 @@ CALLS = {
     **{"-".join(map(str, row)): partial(_values, SAMPLES[row[:2]], row[2]) for row in _SAMPLES},
     **{name: partial(_geometry, name) for name in GEOMETRY},
     "ball_query": _ball_query,
+    "integers": _integers,
     "clustered_rows": partial(_values, replace(_PLAIN, sizes=_CLUSTERED), float32),
 }
 

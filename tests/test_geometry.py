@@ -59,7 +59,7 @@ def test_any_strides(name, device, layout):
     assert identical(actual, GEOMETRY[name](getattr(pa, name), xyz, ptr))
 
 
-@each_operator
+@pytest.mark.parametrize("name", [name for name in GEOMETRY if name != "strided_map"])
 def test_survey_coordinates_keep_their_precision(name, device):
     xyz, ptr = draw_clouds(100, 500)
     local = (xyz.double() * 2**20).round() / 2**20  # exact also after the move

@@ -77,10 +77,13 @@ def test_wrong_ptr(name, ptr, device, host_checks):
         )
 
 
-@pytest.mark.parametrize("name", GEOMETRY)
+@pytest.mark.parametrize("name", [name for name in GEOMETRY if not name.endswith("_map")])
 def test_wrong_points(name, device, host_checks):
     xyz = draw_clouds(8)[0].to(device)
-    spoiled = {"xyz must have shape (N, 3), got (8, 2)": xyz[:, :2], "xyz must be float": xyz.int()}
+    spoiled = {
+        "xyz must have shape (N, 3), got (8, 2)": xyz[:, :2],
+        "xyz must be float": xyz.bool(),
+    }
     for value in (torch.nan, -torch.inf):
         spoiled[f"xyz must be finite, got {value} at xyz[5, 1]"] = xyz.where(
             xyz != xyz[5, 1], value
@@ -137,12 +140,24 @@ BAD_ARGUMENTS = [
     ("relative_bins", lambda f, x: f(x, pairs(x), 1, 0), "step must be positive and finite"),
     ("relative_bins", lambda f, x: f(x, pairs(x), 1, 1e-12), "step must give a table of 1 to"),
     ("relative_bins", lambda f, x: f(x[:7], pairs(x), 1, 1), "ptr must have shape (8,) to match"),
+    ("submanifold_map", lambda f, x: f(x, 3), "voxels must be integers, got float32; divide"),
+    ("submanifold_map", lambda f, x: f(x.int()[:, :2], 3), "voxels must have shape (N, 3), got"),
+    ("submanifold_map", lambda f, x: f(x.int(), (3, 2, 3)), "kernel_size must be odd"),
+    ("submanifold_map", lambda f, x: f(x.int(), (3, 3)), "kernel_size must be one integer or one"),
+    ("submanifold_map", lambda f, x: f(x.int(), 3, dilation=1.5), "dilation must be one integer"),
+    ("submanifold_map", lambda f, x: f(x.int(), 3, dilation=2**20), "(kernel_size - 1) * dilation"),
+    ("submanifold_map", lambda f, x: f(x.int(), 103), "kernel_size must give at most 2^20 taps"),
+    ("strided_map", lambda f, x: f(x.int(), 2, 0), "stride must be in [1, 2^20], got 0"),
+    ("strided_map", lambda f, x: f(x.int(), 2, 2, padding=-1), "padding must be in [0, 2^20], got"),
+    ("strided_map", lambda f, x: f(x.int(), 2, 2, shape=0), "shape must be in [1, 2^31), got 0"),
     ("relative_bins", lambda f, x: f(x, x, 1, 1), "graph must be a Graph, got Tensor"),
 ]
 BAD_VALUES = [
     ("knn", lambda f, x: f(x / 0, 1), "xyz must be finite, got inf at xyz[0, 0]"),
     ("knn", lambda f, x: f(x, 1, queries=x / 0), "queries must be finite, got inf at queries[0"),
     ("knn", lambda f, x: f(x, 1, ints(x, 0, 5, 3, 8)), PTR),
+    ("submanifold_map", lambda f, x: f(x.long() + 2**30, 3), "voxels must be in [-1073741824, 10"),
+    ("strided_map", lambda f, x: f(x.int(), 2, 2, ints(x, 0, 5, 3, 8)), PTR),
     ("farthest_point_sample", lambda f, x: f(x, count=[-1]), "count must be in [0, "),
     ("voxel_windows", lambda f, x: f(x, 1, origin=torch.inf), "origin must be finite, got inf"),
     ("stratified_graph", lambda f, x: f(x, 1, ints(x, 8)), "samples must be in [0, 8), got 8 at"),

@@ -48,7 +48,7 @@ def test_missing_compiler(program, headers, monkeypatch):
     ("scripts", "message"),
     [
         ({"c++": "exit 1"}, r"does not compile C\+\+20; install g\+\+ 11 or later"),
-        ({"nvcc": "echo release 11.8,"}, "is of CUDA 11.8; set CUDA_HOME to CUDA 12 or later"),
+        ({"nvcc": "echo release 12.2,"}, "is of CUDA 12.2; set CUDA_HOME to CUDA 12.4 or later"),
         ({"nvcc": "exit 1"}, "does not tell its version; set CUDA_HOME"),
         (
             {"nvcc": "echo release 13.0,", "nvidia-smi": "echo CUDA Version: 12.4"},

@@ -38,6 +38,9 @@ def sizes(draw, operator):
     dtype = draw(INDEX_DTYPES)
     return Sizes(
         queries=queries,
+        kernel=draw(st.tuples(*[one_of([1, 3, 5])] * 3)),
+        stride=(stride := draw(st.none() | st.integers(1, 3))),
+        transposed=stride is not None and draw(st.booleans()),
         keys=keys,
         edges=draw(counts(1500)) if queries and keys else 0,
         heads=draw(st.integers(1, 5)),

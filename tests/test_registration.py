@@ -22,7 +22,7 @@ from torch_pointattn.testing.suite.samples import FLOATING, TINY, Sample, sample
 def test_every_public_operator_has_samples_and_a_reference():
     public = {name for name in registered_operators() if not name.startswith("_")}
     assert public == {*OPERATORS, *GEOMETRY} == set(reference.__all__)
-    assert set(pa.__all__) - {"Graph", "Windows"} <= public
+    assert set(pa.__all__) - {"Graph", "KernelMap", "Windows"} <= public
 
 
 @samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
@@ -63,6 +63,7 @@ def test_opcheck_of_private_operator(name, device):
             "aggregation",
             "neighbor_attention",
             "window_attention",
+            "sparse_conv",
         ):
             sample = Sample(operator, TINY)
             args = sample.arguments(device)

@@ -5,10 +5,12 @@ from typing import Any as _Any
 
 from torch_pointattn import aoti, nn  # noqa: F401
 from torch_pointattn.ops import _flops, _legacy, _vector  # noqa: F401
+from torch_pointattn.ops._conv import sparse_conv
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot, edge_table_aggregate, edge_table_dot
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._grid import grid_bias
 from torch_pointattn.ops._index_mul import index_mul
+from torch_pointattn.ops._kernel_map import KernelMap, strided_map, submanifold_map
 from torch_pointattn.ops._neighbor_attention import neighbor_attention
 from torch_pointattn.ops._partition import (
     curve_windows,
@@ -27,6 +29,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Graph",
+    "KernelMap",
     "Windows",
     "batch_from_ptr",
     "curve_windows",
@@ -46,7 +49,10 @@ __all__ = [
     "ptr_from_batch",
     "ptr_from_offset",
     "relative_bins",
+    "sparse_conv",
     "stratified_graph",
+    "strided_map",
+    "submanifold_map",
     "unpool",
     "voxel_windows",
     "window_attention",

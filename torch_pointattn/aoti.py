@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from torch_pointattn import _torch_internals as internals
 from torch_pointattn.ops._graph import Graph
+from torch_pointattn.ops._kernel_map import KernelMap
 from torch_pointattn.ops._windows import Windows
 
 __all__ = ["Package", "load", "package"]
@@ -25,6 +26,8 @@ __all__ = ["Package", "load", "package"]
 # number, or an expression in symbols that the inputs share.
 _TENSORS = "torch_pointattn.tensors"
 _REST = "torch_pointattn.rest"  # JSON: the arguments' names, the constants, the symbols' ranges
+
+_STRUCTURES = Graph, Windows, KernelMap
 
 # Tracing assumes counts of 2 and more, and so a ptr this long. Its code serves smaller ones too.
 _ASSUMED = 3
@@ -41,7 +44,7 @@ def package(
 
     Args:
         module: it must trace with ``torch.export``.
-        example_inputs: the arguments of one call: tensors, ``Graph`` and ``Windows``, lists and
+        example_inputs: the arguments of one call: tensors, structures such as ``Graph``, lists and
             dicts of those, and constants. Every size stays dynamic, except the last of a floating
             tensor with several, a size below 2, and one that the module fixes. A batch of one cloud
             serves as an example for any number.
@@ -162,10 +165,10 @@ def _positional_names(module: nn.Module, count: int) -> list[str]:
 def _leaves(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each tensor and constant with its name, such as ``graph.ptr``."""
     for argument, value in named.items():
-        for outer, part in internals.named_leaves(value, (Graph, Windows)):
+        for outer, part in internals.named_leaves(value, _STRUCTURES):
             for inner, leaf in internals.named_leaves(part):
                 yield f"{argument}{outer}{inner}".replace(" ", "_"), leaf
-            if isinstance(part, (Graph, Windows)) and part.settings is not None:
+            if isinstance(part, _STRUCTURES) and part.settings is not None:
                 yield f"{argument}{outer}.settings", part.settings
 
 

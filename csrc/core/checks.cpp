@@ -76,6 +76,12 @@ Shape rows_like(const char* rows, const Tensor& tensor) {
   return shape;
 }
 
+bool is_integer(const Tensor& tensor) {
+  const ScalarType dtype = tensor.scalar_type();
+  return is_index_type(dtype) || dtype == ScalarType::Short || dtype == ScalarType::Char ||
+         dtype == ScalarType::Byte;
+}
+
 std::string describe(const Shape& shape) {
   std::string text = "(";
   for (size_t d = 0; d < shape.size(); ++d) {
@@ -181,8 +187,9 @@ void Checks::range(Name name, const Index& index) const {
   if (valid) return;
   int64_t i = 0;
   while (view.allows(view[i])) ++i;
-  fail(name, " must be ", view.lowest < 0 ? "-1 or " : "", "in [0, ", view.limit, "), got ",
-       view[i], " at ", name, subscript(index.tensor, i));
+  const bool has_gaps = view.lowest == -1;
+  fail(name, " must be ", has_gaps ? "-1 or " : "", "in [", has_gaps ? 0 : view.lowest, ", ",
+       view.limit, "), got ", view[i], " at ", name, subscript(index.tensor, i));
 }
 
 Tensor Checks::coordinates(Name name, const Tensor& tensor, const Shape& expected,

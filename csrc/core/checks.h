@@ -29,6 +29,9 @@ using Shape = std::vector<Dim>;
 // Any number of rows, called `rows`, of the tensor's own trailing sizes.
 Shape rows_like(const char* rows, const Tensor& tensor);
 
+// Whether it is of int8, uint8, int16, int32 or int64.
+bool is_integer(const Tensor& tensor);
+
 std::string describe(const Shape& shape);
 std::string describe(Sizes sizes);
 std::string describe(ScalarType dtype);
@@ -81,7 +84,7 @@ class Checks {
   Tensor coordinates(Name name, const Tensor& tensor, const Shape& expected,
                      Name source = {}) const;
 
-  // Values of int32 or int64 in [lowest, limit), where lowest is 0 or -1.
+  // Values of int32 or int64 in [lowest, limit).
   Index indices(Name name, const Tensor& tensor, const Shape& expected, Name source, int64_t lowest,
                 int64_t limit) const;
 

@@ -1,9 +1,15 @@
 // What the kernels that are written once need of a device. cpu/device.h and cuda/device.cuh give:
 //   for_each(size, f, cost)    calls f(i) for each i in [0, size), in parallel; one costs `cost`
 //   sort(keys, size)           sorts SortKeys
+//   sort_pairs(keys, values, size, low_bit)
+//                              sorts int32 values stably by their uint32 keys' bits from low_bit
+//                              on. Both arrays have twice the size. Returns where the result
+//                              begins.
 //   running_sum(values, size)  replaces int64 values by their inclusive sums
 //   read(address)              an int64 for the host, which waits for the device
 //   expect(valid)              inside f: asserts on CUDA what Checks has tested on the CPU
+//   compare_and_swap(cell, old, value), lower_to(cell, value)
+//                              inside f: atomics on uint32; the first returns what was there
 //   kTeam                      how many consecutive calls of f run in step
 //   swap_in_team(value, bit)   inside f: the value of the call whose i differs in that bit
 //   kRun                       how many small items one call of f should take

@@ -1,5 +1,6 @@
 """Layers and a model, built on the operators. They load the legacy layers' state dicts."""
 
+from torch_pointattn.nn._conv import SparseConv, SparseConvTranspose, SubmanifoldConv
 from torch_pointattn.nn._serialized import SerializedAttention
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
@@ -9,8 +10,11 @@ from torch_pointattn.nn._windows import WindowAttention
 __all__ = [
     "Downsample",
     "SerializedAttention",
+    "SparseConv",
+    "SparseConvTranspose",
     "StratifiedAttention",
     "StratifiedUNet",
+    "SubmanifoldConv",
     "Upsample",
     "WindowAttention",
 ]

@@ -42,6 +42,24 @@ def _count_attention(op: Any, of_logits: int, of_values: int) -> None:
     _count(op, products)
 
 
+def _count_conv(op: Any) -> None:
+    signature = Signature(op.default)
+
+    def products(*args: Any) -> int:
+        """Without values, as while tracing, every tap is taken to have a voxel."""
+        x = signature.bind(args)
+        is_fine = x["transposed"] or x["coarse_neighbors"] is None
+        table = x["neighbors" if is_fine else "coarse_neighbors"]
+        pairs = int((table >= 0).sum()) if has_values(table) else table.numel()
+        if "weight" in x:
+            return 2 * pairs * x["weight"].shape[0] * x["weight"].shape[4]
+        return 2 * pairs * x["grad"].shape[1] * x["x"].shape[1]
+
+    _count(op, products)
+
+
+for _op in (ops.sparse_conv, ops._sparse_conv_input_grad, ops._sparse_conv_weight_grad):
+    _count_conv(_op)
 for _op in (ops.neighbor_attention, ops.window_attention):
     _count_attention(_op, 1, 1)
 for _op in (ops._neighbor_attention_backward, ops._window_attention_backward):

@@ -17,7 +17,7 @@ _curve_windows = ops.curve_windows.default
 _stratified_graph = ops.stratified_graph.default
 _relative_bins = ops.relative_bins.default
 stratified_bins = ops._stratified_bins.default  # the rel of stratified_graph, for any edges
-bins_in_window = ops._bins_in_window.default  # sptr's; csrc/geometry/kernels.h has the formula
+bins_in_window = ops._bins_in_window.default  # sptr's; csrc/spatial/voxels has the formula
 
 _Origin = Tensor | Sequence[float] | float | None
 _Groups = tuple[Tensor, Tensor, Tensor]
@@ -35,7 +35,7 @@ def voxel_windows(
     """Group each cloud's points by their cell, ``floor((xyz - origin + shift * size) / size)``.
 
     Args:
-        xyz: ``(N, 3)``, floating point and finite.
+        xyz: ``(N, 3)``; floating point and finite, or integer, which is exact up to 2^50.
         size: the edge of a cell; one number or one per axis.
         ptr: ``(B + 1,)``; the boundaries of the clouds. By default there is one cloud.
         shift: moves the grid back by this share of a cell.

@@ -26,7 +26,7 @@ def group(x: Tensor, index: Tensor) -> Tensor:
     """Gather neighbours: ``x[index]``, with zeros where ``index`` is -1.
 
     Args:
-        x: ``(M, ...)``, floating point.
+        x: ``(M, ...)``, floating point or integer.
         index: of any shape, such as the ``(N, K)`` of ``knn``; int32 or int64.
 
     Returns:
@@ -39,14 +39,16 @@ def group(x: Tensor, index: Tensor) -> Tensor:
     return _group(x, index)
 
 
-def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
-    """Reduce the keys of each row of a graph, or the points of each window.
+def pool(x: Tensor, groups: Graph | Windows | Tensor, reduce: str) -> Tensor:
+    """Reduce the keys of each row of a graph, the points of each window, or runs of rows.
 
     Args:
-        x: ``(M, ...)``, floating point.
-        groups: a graph or windows over the rows of ``x``. Index -1 is left out, of a mean's count
-            too, and a group without points gives zeros.
-        reduce: ``"max"``, ``"mean"`` or ``"sum"``. The first of equal maxima gets the gradient.
+        x: ``(M, ...)``, floating point or integer. Integers are pooled exactly: a mean rounds down,
+            and a sum that leaves their type is an error.
+        groups: a graph or windows over the rows of ``x``, or a ``ptr`` that rises from 0 to ``M``.
+            Index -1 is left out, of a mean's count too, and a group without points gives zeros.
+        reduce: ``"max"``, ``"min"``, ``"mean"`` or ``"sum"``. The first of equal extremes gets the
+            gradient.
 
     Returns:
         A row like those of ``x`` for each group; differentiable in ``x``.
@@ -56,7 +58,10 @@ def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
         >>> pool(torch.tensor([[1.0], [2.0]]), graph, "mean").tolist()
         [[1.5], [2.0]]
     """
-    _check_groups("pool", groups)
+    if isinstance(groups, Tensor):
+        rows = torch.arange(x.shape[0] if x.dim() else 0, dtype=torch.int32, device=x.device)
+        return call_as("pool", {"ptr": "groups"}, _pool, x, groups, rows, reduce)[0]
+    _check_groups("pool", groups, "a Graph, Windows or a ptr")
     if isinstance(groups, Graph):
         return _pool(x, groups.ptr, groups.index, reduce)[0]
     _check_rows("pool", x, groups.order.numel(), "point")
@@ -116,10 +121,10 @@ def interpolate(x: Tensor, index: Tensor, distance: Tensor) -> Tensor:
     return _interpolate(x, index, distance)[0]
 
 
-def _check_groups(caller: str, groups: Any) -> None:
+def _check_groups(caller: str, groups: Any, kinds: str = "a Graph or Windows") -> None:
     if not isinstance(groups, (Graph, Windows)):
         found = type(groups).__name__
-        raise RuntimeError(f"{caller}: groups must be a Graph or Windows, got {found}")
+        raise RuntimeError(f"{caller}: groups must be {kinds}, got {found}")
 
 
 def _check_rows(caller: str, x: Tensor, rows: int, unit: str) -> None:
@@ -149,7 +154,7 @@ def _pool_backward(
 ) -> tuple[Tensor, ...]:
     if (grad := grads[0]) is None:
         return ()
-    if reduce == "max":  # The trace of an empty group points at a spare row.
+    if reduce in ("max", "min"):  # The trace of an empty group points at a spare row.
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
         zeros = wide.new_zeros(()).expand(rows + 1, *grad.shape[1:])
         return (zeros.scatter_add(0, trace.long(), wide)[:-1].to(grad.dtype),)
@@ -163,7 +168,7 @@ def _pool_jvp(
     tangents: Sequence[Tensor], trace: Tensor, rows: int, ptr: Tensor, index: Tensor, reduce: str
 ) -> tuple[Tensor, None]:
     x = tangents[0]
-    if reduce == "max":
+    if reduce in ("max", "min"):
         return torch.cat([x, x.new_zeros(1, *x.shape[1:])]).gather(0, trace.long()), None
     return _pool(x, ptr, index, reduce)[0], None
 
@@ -218,7 +223,9 @@ def _interpolate_jvp(
 
 def _fake_pool(x: Tensor, ptr: Tensor, index: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     out = x.new_empty(ptr.shape[0] - 1, *x.shape[1:])
-    if reduce == "max":
+    if not x.is_floating_point():
+        return out, out.new_empty(0, dtype=torch.int64)
+    if reduce in ("max", "min"):
         return out, out.new_empty(out.shape, dtype=torch.int32)
     return out, out.new_empty(out.shape[0], dtype=torch.int64)
 

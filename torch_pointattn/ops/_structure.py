@@ -1,4 +1,4 @@
-"""What ``Graph`` and ``Windows`` share."""
+"""What ``Graph``, ``Windows`` and ``KernelMap`` share."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_pointattn._torch_internals import register_tensor_fields
 
-# The arguments that gave a structure its bins, by name, so that a layer can compare its own. They
+# The arguments that shaped a structure, by name, so that a layer can compare its own. They
 # are no part of a traced program's inputs.
 Settings = dict[str, Any] | None
 

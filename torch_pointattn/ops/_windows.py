@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn._libraries import free_host_bytes
+from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
 from torch_pointattn.ops._registration import ops, register
@@ -67,6 +68,15 @@ class Windows:
         return Windows(
             *moved(device, non_blocking, self.ptr, self.order, self.coords), settings=self.settings
         )
+
+    def cluster(self) -> Tensor:
+        """Return each point's window, as ``(N,)`` int32. This never waits for the device.
+
+        Example:
+            >>> Windows(torch.tensor([0, 2, 3]), torch.tensor([2, 0, 1])).cluster().tolist()
+            [0, 1, 0]
+        """
+        return call_as("Windows.cluster", {}, window_of_points, self.ptr, self.order)
 
     def to_graph(self) -> Graph:
         """List the pairs: each point attends to its whole window. This waits for the device once.

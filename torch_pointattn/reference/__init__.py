@@ -5,6 +5,7 @@ They assume valid input.
 """
 
 from torch_pointattn.reference._attention import neighbor_attention, window_attention
+from torch_pointattn.reference._conv import sparse_conv, strided_map, submanifold_map
 from torch_pointattn.reference._edge import (
     edge_aggregate,
     edge_dot,
@@ -65,7 +66,10 @@ __all__ = [
     "relative_bins",
     "relative_positioning_2d",
     "relative_positioning_3d",
+    "sparse_conv",
     "stratified_graph",
+    "strided_map",
+    "submanifold_map",
     "subtraction",
     "unpool",
     "voxel_windows",

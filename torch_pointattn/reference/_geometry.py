@@ -109,14 +109,15 @@ def voxel_windows(
     origin: Any = None,
 ) -> Windows:
     """(N, 3) -> (W + 1,), (N,), (N, 3)."""
-    positions = _positions(xyz, size, ptr, shift, origin)
+    is_whole = not xyz.is_floating_point()
+    positions = _positions(xyz.double() if is_whole else xyz, size, ptr, shift, origin)
     cell, coords = _cell_numbers(positions), None
     if bins is not None:
         inside, rows = (
             (positions - positions.floor())[:, :3],
             xyz.new_tensor(bins, dtype=torch.int32),
         )
-        coords = (inside * rows).int().minimum(rows - 1)
+        coords = (inside * rows + 1e-9 if is_whole else inside * rows).int().minimum(rows - 1)
     order = cell.argsort(stable=True).int()
     return Windows(_boundaries(cell.bincount().tolist(), xyz), order, coords)
 

@@ -25,15 +25,17 @@ def group(x: Tensor, index: Tensor) -> Tensor:
     return torch.where(_like_rows(index >= 0, x), rows_at(x, index), 0)
 
 
-def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
+def pool(x: Tensor, groups: Graph | Windows | Tensor, reduce: str) -> Tensor:
     """(M, ...) -> (groups, ...)."""
+    if isinstance(groups, Tensor):
+        groups = Graph(groups, torch.arange(len(x), device=x.device))
     row, col = _members(groups)
     count = groups.ptr.shape[0] - 1
     row = torch.where(col < 0, count, row)  # a spare row
     out, terms = x.new_zeros(count + 1, *x.shape[1:]), rows_at(x, col)
-    if reduce == "max":
+    if reduce in ("max", "min"):
         target = _like_rows(row, x).expand(terms.shape)
-        best = out.scatter_reduce(0, target, terms, "amax", include_self=False)[row]
+        best = out.scatter_reduce(0, target, terms, f"a{reduce}", include_self=False)[row]
         edge = _like_rows(torch.arange(len(row), device=x.device), x).where(terms == best, len(row))
         first = torch.full_like(out, len(row), dtype=torch.int64).scatter_reduce(
             0, target, edge, "amin"
@@ -42,7 +44,8 @@ def pool(x: Tensor, groups: Graph | Windows, reduce: str) -> Tensor:
     out = out.index_add(0, row, terms)
     if reduce == "mean":
         sizes = row.new_zeros(count + 1).index_add(0, row, torch.ones_like(row))
-        out = out / _like_rows(sizes.clamp(min=1), x)
+        rounding = None if x.is_floating_point() else "floor"
+        out = out.div(_like_rows(sizes.clamp(min=1), x), rounding_mode=rounding).to(x.dtype)
     return out[:-1]
 
 

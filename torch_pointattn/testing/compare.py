@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import torch_pointattn
-from torch_pointattn import Graph, Windows, reference
+from torch_pointattn import Graph, KernelMap, Windows, reference
 from torch_pointattn._torch_internals import map_tensors, tree_leaves
 from torch_pointattn.testing.inputs import TERMS
 
@@ -27,6 +27,9 @@ def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Ten
         options = dict(zip((*TERMS[:-1], "scale"), args[6:], strict=False))
         return function(*args[:3], Windows(*args[3:6]), **options)
 
+    def sparse_conv(*args: Any) -> Tensor:
+        return function(*args[:2], KernelMap(*args[2:7]), args[8], transposed=args[7])
+
     def pool(x: Tensor, *args: Any) -> Tensor:
         if isinstance(args[0], Tensor):
             args = Graph(*args[:2]), *args[2:]
@@ -35,6 +38,7 @@ def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Ten
     adapters: dict[str, Any] = {
         "neighbor_attention": neighbor_attention,
         "window_attention": window_attention,
+        "sparse_conv": sparse_conv,
         "pool": pool,
         "unpool": pool,
     }

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torch_pointattn import Graph
+from torch_pointattn import Graph, reference
+from torch_pointattn.ops._kernel_map import tensors_of
 
 TERMS = ("table_q", "table_k", "table_v", "table_bias", "bias")  # attention's optional ones
 
@@ -39,6 +40,10 @@ class Sizes:
     q_shape: tuple[int, ...] = (2, 3, 5)  # operators with fewer axes take the last ones
     k_shape: tuple[int, ...] = (3, 2, 8)
     mask: str | None = "BQK"  # its dimensions; 1 is a broadcast one
+    kernel: tuple[int, ...] = (3, 3, 3)
+    stride: int | None = None  # None for a submanifold
+    transposed: bool = False
+    out_channels: int | None = None  # by default heads * channels
     seed: int = 0
 
 
@@ -143,6 +148,23 @@ def _window_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     return *(draw.points(points) for _ in range(3)), *windows, *_tables(draw, s), s.scale
 
 
+def _sparse_conv(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    """The voxels fill about a third of a cube, and some repeat."""
+    voxels = draw.integers(round((3 * s.queries) ** (1 / 3)), s.queries, 3) - 1
+    if s.order == "one_key":
+        voxels[::2] = 0
+    ptr = torch.tensor([0, s.queries // 8, s.queries])
+    if s.stride is None:
+        kernel_map, rows = reference.submanifold_map(voxels, s.kernel, ptr), s.queries
+    else:
+        kernel_map, coarse, _ = reference.strided_map(voxels, s.kernel, s.stride, ptr)
+        rows = len(coarse) if s.transposed else s.queries
+    width = s.heads * s.channels if s.out_channels is None else s.out_channels
+    x, weight = draw.floats(rows, s.channels), draw.floats(width, *s.kernel, s.channels) / 4
+    bias = draw.floats(width) if "bias" in s.terms else None
+    return x, weight, *tensors_of(kernel_map), s.transposed, bias
+
+
 def _interpolate(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
     index = draw.neighbors()
     return draw.points(s.keys), index, draw.floats(*index.shape).abs() + 0.1
@@ -171,6 +193,7 @@ _RECIPES: dict[str, Callable[[_Draw, Sizes], tuple[Any, ...]]] = {
     "edge_softmax": lambda d, s: (3 * d.weights(), d.ptr()),
     "neighbor_attention": _neighbor_attention,
     "window_attention": _window_attention,
+    "sparse_conv": _sparse_conv,
     "index_mul": lambda d, s: (d.points(s.queries), d.points(s.edges), d.row()),
     "group": lambda d, s: (d.points(s.keys), d.neighbors()),
     "pool": lambda d, s: (d.points(s.keys), *d.graph(), s.reduce),
@@ -217,6 +240,10 @@ def _every_third(xyz: Tensor) -> Tensor:
     return torch.arange(xyz.shape[0], device=xyz.device)[::3]
 
 
+def _voxels_of(xyz: Tensor) -> Tensor:
+    return (xyz.double() * 8).floor().clamp(-1e9, 1e9).int()
+
+
 def _three_neighbors(xyz: Tensor) -> Graph:
     points = torch.arange(xyz.shape[0], device=xyz.device)
     return Graph.from_neighbors(torch.stack([points, points.flip(0), points - 1], 1))
@@ -230,6 +257,8 @@ GEOMETRY: dict[str, Callable[[Any, Tensor, Tensor | None], Any]] = {
     "voxel_windows": lambda f, xyz, ptr: f(xyz, 0.25, ptr, shift=0.5, bins=24),
     "curve_windows": lambda f, xyz, ptr: f(xyz, 0.05, 32, ptr),
     "stratified_graph": lambda f, xyz, ptr: f(xyz, 0.16, _every_third(xyz), ptr, step=0.01),
+    "submanifold_map": lambda f, xyz, ptr: f(_voxels_of(xyz), 3, ptr),
+    "strided_map": lambda f, xyz, ptr: f(_voxels_of(xyz), 3, 2, ptr, padding=1),
     "relative_bins": lambda f, xyz, ptr: f(xyz, _three_neighbors(xyz), 0.32, 0.01),
 }
 

@@ -41,3 +41,17 @@ def room_neighbors(data: Path, device: str) -> pa.Graph:
     """Return the 16 nearest neighbours of each point."""
     xyz, ptr = load_scan(data, "rooms")
     return pa.Graph.from_neighbors(pa.knn(xyz, 16, ptr)[0]).to(device)
+
+
+@functools.cache
+def scan_voxels(data: Path, name: str, size: float, device: str) -> tuple[Tensor, Tensor]:
+    """Return the distinct voxels of each cloud, counted from its minimum and shuffled."""
+    xyz, ptr = load_scan(data, name)
+    generator, clouds = torch.Generator().manual_seed(0), []
+    for points in xyz.split(ptr.diff().tolist()):
+        voxels = ((points - points.amin(0)) / size).int()
+        cells = pa.voxel_windows(voxels, 1)
+        shuffled = torch.randperm(len(cells.ptr) - 1, generator=generator)
+        clouds.append(voxels[cells.order[cells.ptr[shuffled]]])
+    ptr = torch.tensor([0, *map(len, clouds)]).cumsum(0)
+    return torch.cat(clouds).to(device), ptr.to(device)

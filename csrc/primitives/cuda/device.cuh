@@ -3,6 +3,7 @@
 #include <array>
 
 #include "primitives/cuda/pack.cuh"
+#include "primitives/cuda/sort.cuh"
 #include "primitives/device.h"
 
 namespace pointattn {
@@ -28,6 +29,16 @@ class Device<Target::cuda> : public Arena {
     auto words = same_bits<std::array<int, sizeof(V) / sizeof(int)>>(value);
     for (int& word : words) word = __shfl_xor_sync(kAllLanes, word, bit);
     return same_bits<V>(words);
+  }
+
+  __device__ static uint32_t compare_and_swap(uint32_t* cell, uint32_t old, uint32_t value) {
+    return atomicCAS(cell, old, value);
+  }
+
+  __device__ static void lower_to(uint32_t* cell, uint32_t value) { atomicMin(cell, value); }
+
+  int64_t sort_pairs(uint32_t* keys, int* values, int64_t size, int low_bit) const {
+    return radix_sort(launch, like_, keys, values, static_cast<int>(size), low_bit, 32);
   }
 
   int64_t read(const int64_t* value) const { return launch.read(value); }

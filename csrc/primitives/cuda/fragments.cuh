@@ -6,7 +6,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "primitives/cuda/pack.cuh"
+#include "primitives/cuda/mma.cuh"
 
 namespace pointattn {
 
@@ -85,18 +85,7 @@ __device__ __forceinline__ FragmentB ones() {
 template <typename T>
 __device__ __forceinline__ void multiply_half(Accumulator& c, const Fragment& a, const FragmentB& b,
                                               int half) {
-  float* const d = c.values + 4 * half;
-#define POINTATTN_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-  if constexpr (std::is_same_v<T, Half>) {
-    POINTATTN_MMA("f16");
-  } else {
-    POINTATTN_MMA("bf16");
-  }
-#undef POINTATTN_MMA
+  mma<T>(c.values + 4 * half, a, b[2 * half], b[2 * half + 1]);
 }
 
 // c += a b^T
@@ -104,6 +93,24 @@ template <typename T>
 __device__ __forceinline__ void multiply(Accumulator& c, const Fragment& a, const FragmentB& b) {
   multiply_half<T>(c, a, b, 0);
   multiply_half<T>(c, a, b, 1);
+}
+
+// Reads four 8 x 8 quarters from shared memory. Lane 8 w + r gives the address of row r of word w.
+template <bool kTransposes>
+__device__ __forceinline__ Fragment read_quarters(uint32_t address) {
+  Fragment x;
+#define POINTATTN_READ(option)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                             \
+               : "r"(address)                                                               \
+               : "memory")
+  if constexpr (kTransposes) {
+    POINTATTN_READ(".trans");
+  } else {
+    POINTATTN_READ("");
+  }
+#undef POINTATTN_READ
+  return x;
 }
 
 // Rows in shared memory. Their padding keeps those of a fragment in different banks.
@@ -138,19 +145,7 @@ struct alignas(16) Matrix {
     column += kGoesAcross ? lane & 8 : lane / 16 * 8;
     const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(rows)) +
                              (row * (kColumns + 8) + column) * sizeof(T);
-    Fragment x;
-#define POINTATTN_READ(option)                                                              \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                             \
-               : "r"(address)                                                               \
-               : "memory")
-    if constexpr (kTransposes) {
-      POINTATTN_READ(".trans");
-    } else {
-      POINTATTN_READ("");
-    }
-#undef POINTATTN_READ
-    return x;
+    return read_quarters<kTransposes>(address);
   }
 };
 

@@ -47,6 +47,21 @@ class Launcher {
     check_cuda(cudaGetLastError());
   }
 
+  // For a kernel that calls wait_for_previous_kernel(). From Hopper on it starts beside that one.
+  template <typename Parameter>
+  void early(void (*kernel)(Parameter), int64_t blocks, dim3 threads, size_t shared_bytes,
+             const Parameter& argument) const {
+    if (blocks > INT32_MAX) check_cuda(cudaErrorInvalidConfiguration);
+    allow_shared(kernel, shared_bytes);
+    cudaFuncAttributes compiled;
+    check_cuda(cudaFuncGetAttributes(&compiled, kernel));
+    cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(blocks), threads,  shared_bytes,
+                                    stream_,      &overlap, compiled.ptxVersion >= 90};
+    check_cuda(cudaLaunchKernelEx(&config, kernel, argument));
+  }
+
   // For a kernel that synchronises its whole grid, of at most resident_blocks().
   template <typename Parameter>
   void cooperative(void (*kernel)(Parameter), int64_t blocks, dim3 threads,
@@ -119,6 +134,19 @@ void dispatch_width(F f, int64_t size, Rows<T>... inputs) {
 
 __device__ __forceinline__ int64_t global_thread() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+// These two go with Launcher::early.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // A device-side assertion that NDEBUG does not remove. Other threads run on for a moment, so a

@@ -16,7 +16,23 @@ __global__ void number_values_kernel(IndexView index, int64_t base, int count, u
   order[i] = static_cast<int>(i);
 }
 
+void sort_pairs(const Launcher& launch, const Tensor& like, cub::DoubleBuffer<uint32_t>& keys,
+                cub::DoubleBuffer<int>& values, int count, int low_bit, int high_bit) {
+  with_scratch(like, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, count, low_bit, high_bit,
+                                           launch.stream());
+  });
+}
+
 }  // namespace
+
+int radix_sort(const Launcher& launch, const Tensor& like, uint32_t* keys, int* values, int count,
+               int low_bit, int high_bit) {
+  cub::DoubleBuffer both_keys(keys, keys + count);
+  cub::DoubleBuffer both_values(values, values + count);
+  sort_pairs(launch, like, both_keys, both_values, count, low_bit, high_bit);
+  return both_keys.selector * count;
+}
 
 SortedIndex sort_index(const Launcher& launch, const Tensor& like, const IndexView& index,
                        int64_t base, int count) {
@@ -30,10 +46,7 @@ SortedIndex sort_index(const Launcher& launch, const Tensor& like, const IndexVi
 
   // With this many bits, -1 still differs from every valid value.
   const int bits = std::max<int>(1, std::bit_width<uint64_t>(index.limit));
-  with_scratch(like, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(scratch, bytes, values, order, count, 0, bits,
-                                           launch.stream());
-  });
+  sort_pairs(launch, like, values, order, count, 0, bits);
   return {buffers[values.selector].values, buffers[order.selector].order};
 }
 

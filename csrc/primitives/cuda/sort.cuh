@@ -5,6 +5,11 @@
 
 namespace pointattn {
 
+// Sorts `count` values stably by their keys' bits in [low_bit, high_bit). Both arrays are twice as
+// long, and it returns where the result begins in them. `like` gives the device.
+int radix_sort(const Launcher& launch, const Tensor& like, uint32_t* keys, int* values, int count,
+               int low_bit, int high_bit);
+
 struct SortedIndex {
   Tensor values;  // int32; -1 comes last
   Tensor order;   // int32: where each value stood, counted from `base`

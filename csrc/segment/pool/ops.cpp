@@ -15,6 +15,26 @@ Tensor checked_rows(const Checks& check, const Tensor& x) {
   return check.features("x", x, rows_like("M", x));
 }
 
+// Integers come back contiguous, in 32 bits at least.
+Tensor checked_numbers(const Checks& check, const Tensor& x) {
+  if (!is_integer(x) || x.dim() == 0) return checked_rows(check, x);
+  return as_contiguous(x.element_size() < 4 ? cast(x, ScalarType::Int) : x);
+}
+
+IntegerRange range_of(const Tensor& x) {
+  if (x.scalar_type() == ScalarType::Byte) return {0, UINT8_MAX};
+  const int64_t highest = INT64_MAX >> (64 - 8 * x.element_size());
+  return {-highest - 1, highest};
+}
+
+Reduction checked_reduction(const Checks& check, const std::string& reduce) {
+  if (reduce == "sum") return Reduction::sum;
+  if (reduce == "mean") return Reduction::mean;
+  if (reduce == "max") return Reduction::max;
+  if (reduce == "min") return Reduction::min;
+  check.fail("reduce must be 'max', 'min', 'mean' or 'sum', got '", reduce, "'");
+}
+
 // `leading`, and then the sizes of a row of x.
 std::vector<int64_t> with_rows_of(Sizes leading, const Tensor& x) {
   std::vector<int64_t> sizes = leading.vec();
@@ -22,13 +42,15 @@ std::vector<int64_t> with_rows_of(Sizes leading, const Tensor& x) {
   return sizes;
 }
 
-Tensor group(Tensor x, const Tensor& index) {
-  const Checks check("group", "x", x);
-  x = checked_rows(check, x);
+Tensor group(const Tensor& given, const Tensor& index) {
+  const Checks check("group", "x", given);
+  const Tensor x = checked_numbers(check, given);
   const Index keys = check.indices("index", index, Shape(index.dim(), "K"), nullptr, -1, x.size(0));
   const Tensor out = empty(x, with_rows_of(index.sizes(), x));
-  on_target([&](auto target) { Kernels<target>::group(x, keys.view, out); });
-  return out;
+  on_target([&](auto target) {
+    (is_integer(x) ? Kernels<target>::group_integers : Kernels<target>::group)(x, keys.view, out);
+  });
+  return cast(out, given.scalar_type());
 }
 
 Tensor group_backward(Tensor grad, const Tensor& index, int64_t num_rows) {
@@ -42,21 +64,27 @@ Tensor group_backward(Tensor grad, const Tensor& index, int64_t num_rows) {
   return cast(out, grad.scalar_type());
 }
 
-std::tuple<Tensor, Tensor> pool(Tensor x, const Tensor& ptr, const Tensor& index,
+std::tuple<Tensor, Tensor> pool(const Tensor& given, const Tensor& ptr, const Tensor& index,
                                 const std::string& reduce) {
-  const Checks check("pool", "x", x);
-  x = checked_rows(check, x);
-  if (reduce != "max" && reduce != "mean" && reduce != "sum") {
-    check.fail("reduce must be 'max', 'mean' or 'sum', got '", reduce, "'");
-  }
-  const Reduction reduction =
-      reduce == "max" ? Reduction::max : (reduce == "mean" ? Reduction::mean : Reduction::sum);
+  const Checks check("pool", "x", given);
+  const Tensor x = checked_numbers(check, given);
+  const Reduction reduction = checked_reduction(check, reduce);
   const Index keys = check.index("index", index, "E", nullptr, -1, x.size(0));
   const Index bounds = check.ptr("ptr", ptr, index.size(0));
   const int64_t rows = ptr.size(0) - 1;
   const Tensor out = empty(x, with_rows_of({rows}, x));
-  const Tensor trace = reduction == Reduction::max ? empty(x, out.sizes(), ScalarType::Int)
-                                                   : empty(x, {rows}, ScalarType::Long);
+  if (is_integer(x)) {  // They have no gradient, and so no trace.
+    const bool all_fit = on_target([&](auto target) {
+      return Kernels<target>::pool_integers(x, bounds.view, keys.view, reduction, range_of(given),
+                                            out);
+    });
+    if (!all_fit) {
+      check.fail("the sums must fit in ", describe(given.scalar_type()), "; widen ", Name("x"));
+    }
+    return {cast(out, given.scalar_type()), empty(x, {0}, ScalarType::Long)};
+  }
+  const Tensor trace = is_extreme(reduction) ? empty(x, out.sizes(), ScalarType::Int)
+                                             : empty(x, {rows}, ScalarType::Long);
   on_target([&](auto target) {
     Kernels<target>::pool(x, bounds.view, keys.view, reduction, out, trace);
   });

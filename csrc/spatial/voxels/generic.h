@@ -8,7 +8,7 @@ namespace pointattn::spatial::voxels {
 
 template <typename T, Target target>
 Groups windows_of_cells(const Points& points, const GridSpec& spec,
-                        const std::optional<std::array<int, 3>>& wanted_bins) {
+                        const std::optional<std::array<int, 3>>& wanted_bins, bool are_whole) {
   Device<target> device(points.xyz);
   const Clouds<T> clouds = checked_clouds<T>(device, points);
   const int64_t size = clouds.num_points, axes = wanted_bins ? 3 : 0;
@@ -27,8 +27,11 @@ Groups windows_of_cells(const Points& points, const GridSpec& spec,
     order[i] = cells.keys[i].index;
     if (axes == 0) return;
     for (int a = 0; a < 3; ++a) {  // Each cloud keeps its positions when sorted.
-      const T position = grid.position(clouds[i], cells.keys[i].cloud, a);
-      coords[3 * i + a] = clamped_bin((position - std::floor(position)) * bins[a], bins[a]);
+      const T offset = grid.offset(clouds[i], cells.keys[i].cloud, a), edge = grid.size[a];
+      const T position = offset / edge, cell = std::floor(position);
+      const T bin =
+          are_whole ? (offset - cell * edge) * bins[a] / edge : (position - cell) * bins[a];
+      coords[3 * i + a] = clamped_bin(bin, bins[a]);
     }
   });
   return windows;
@@ -58,9 +61,11 @@ Tensor bins_by_remainder(const Points& points, IndexView order, const GridSpec& 
 
 template <Target target>
 Groups Kernels<target>::voxel_windows(const Points& points, const GridSpec& grid,
-                                      const std::optional<std::array<int, 3>>& bins) {
-  return dispatch_coordinates(
-      points.xyz, [&]<typename T>() { return windows_of_cells<T, target>(points, grid, bins); });
+                                      const std::optional<std::array<int, 3>>& bins,
+                                      bool are_whole) {
+  return dispatch_coordinates(points.xyz, [&]<typename T>() {
+    return windows_of_cells<T, target>(points, grid, bins, are_whole);
+  });
 }
 
 template <Target target>

@@ -7,8 +7,9 @@ namespace pointattn::spatial::voxels {
 
 template <Target>
 struct Kernels {
+  // Points that `are_whole` numbers often lie on the borders of bins, so theirs are found exactly.
   static Groups voxel_windows(const Points& points, const GridSpec& grid,
-                              const std::optional<std::array<int, 3>>& bins);
+                              const std::optional<std::array<int, 3>>& bins, bool are_whole);
 
   // sptr's bins of the points in `order`: ((xyz - their minimum + shift) % size) // step.
   static Tensor bins_in_window(const Points& points, const IndexView& order, const GridSpec& grid,

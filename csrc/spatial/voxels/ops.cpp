@@ -7,15 +7,18 @@ namespace {
 Groups voxel_windows(const Tensor& xyz, const std::vector<double>& size, const OptionalTensor& ptr,
                      double shift, const std::optional<std::vector<int64_t>>& bins,
                      const OptionalTensor& origin) {
-  const Checks check("voxel_windows", "xyz", xyz);
-  const Points points = checked_points(check, xyz, ptr);
+  const Tensor floating = is_integer(xyz) ? cast(xyz, ScalarType::Double) : xyz;
+  const Checks check("voxel_windows", "xyz", floating);
+  const Points points = checked_points(check, floating, ptr);
   const GridSpec grid = checked_grid(check, points, size, shift, origin);
   std::optional<std::array<int, 3>> rows;
   if (bins) {
     std::ranges::transform(check.per_axis("bins", *bins), rows.emplace().begin(),
                            [&](int64_t count) { return check.positive("bins", count); });
   }
-  return on_target([&](auto target) { return Kernels<target>::voxel_windows(points, grid, rows); });
+  return on_target([&](auto target) {
+    return Kernels<target>::voxel_windows(points, grid, rows, is_integer(xyz));
+  });
 }
 
 // Lengths come as float64 on the host, because that is how an array is traced.

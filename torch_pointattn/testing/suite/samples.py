@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -34,12 +35,13 @@ TABLE = (
 )
 NATIVE_EDGE = ("edge_dot", "edge_aggregate", "edge_table_dot", "edge_table_aggregate")
 WINDOWS = ("window_attention",)
-LISTS = tuple(name for name in OPERATORS if name not in GRID + WINDOWS)
+CONV = ("sparse_conv",)
+LISTS = tuple(name for name in OPERATORS if name not in GRID + WINDOWS + CONV)
 FLOATING = tuple(name for name in OPERATORS if name not in PTR)
 EDGE = tuple(name for name in LISTS if name not in PTR)
 ATTENTION = ("neighbor_attention",)
 POOLING = ("group", "pool", "unpool", "interpolate", "subtraction", "aggregation")
-NATIVE = (*NATIVE_EDGE, *ATTENTION, *WINDOWS, *POOLING, "edge_softmax", "index_mul")
+NATIVE = (*NATIVE_EDGE, *ATTENTION, *WINDOWS, *CONV, *POOLING, "edge_softmax", "index_mul")
 
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in TOLERANCE]
 
@@ -57,6 +59,7 @@ TINY = Sizes(
     q_shape=(2, 1, 2),
     k_shape=(1, 2, 3),
     mask=None,
+    kernel=(3, 1, 3),
 )
 
 
@@ -117,7 +120,7 @@ def _rows():
         yield layout.__name__, OPERATORS, {}, layout
 
     yield "no_edges", LISTS, dict(edges=0)
-    yield "no_points", LISTS + WINDOWS, dict(queries=0, keys=0, edges=0)
+    yield "no_points", LISTS + WINDOWS + CONV, dict(queries=0, keys=0, edges=0)
     yield "no_heads", NATIVE, dict(heads=0)
     yield "no_channels", NATIVE, dict(channels=0)
     yield "one_edge", LISTS, dict(queries=1, keys=1, edges=1)
@@ -153,6 +156,7 @@ def _rows():
 
     yield from _attention_rows()
     yield from _window_rows()
+    yield from _conv_rows()
 
     yield "wide", POOLING, dict(heads=1, channels=1100)
     for period in (1, 4, 5, 48, 64):
@@ -257,6 +261,26 @@ def _window_rows():
         yield f"table_{axes}x{rows}", WINDOWS, changes
 
 
+def _conv_rows():
+    """Between them, these reach each width of a block, with and without shared sums."""
+    for name, changes in {
+        "no_bias": dict(terms=()),
+        "no_inputs": dict(channels=0, out_channels=5),
+        "one_voxel": dict(queries=1),
+        "one_tap": dict(queries=300, kernel=(1, 1, 1)),
+        "flat_kernel": dict(queries=300, kernel=(1, 3, 5)),
+        "stem": dict(queries=1500, kernel=(5, 5, 5), channels=6, out_channels=32),
+        "one_repeated_voxel": dict(queries=700, order="one_key"),
+        "many_voxels": dict(queries=40_003, channels=8, out_channels=8, terms=()),
+        **{f"width_{c}": dict(queries=1100, channels=c, heads=1) for c in (32, 36, 54, 64, 128)},
+        "width_200": dict(queries=300, channels=200, out_channels=130),
+    }.items():
+        yield name, CONV, changes
+    for size, kind in product((2, 3), ("strided", "transposed")):
+        changes = dict(queries=1100, kernel=(size,) * 3, stride=2, transposed=kind == "transposed")
+        yield f"{kind}_{size}", CONV, changes
+
+
 SAMPLES = {
     (operator, name): Sample(operator, replace(Sizes(), **changes), *layout)
     for name, operators, changes, *layout in _rows()
@@ -269,7 +293,7 @@ SAMPLES["interpolate", "expanded_row"] = Sample(
 SAMPLES |= {
     (operator, f"{reduce}_{name}"): replace(sample, sizes=replace(sample.sizes, reduce=reduce))
     for (operator, name), sample in SAMPLES.items()
-    for reduce in ("max", "sum")
+    for reduce in ("max", "min", "sum")
     if operator == "pool"
 }
 

@@ -68,6 +68,14 @@ LAYERS = {
         lambda: nn.Upsample(4, 4),
         lambda x, xyz, ptr: (x, xyz.flip(1), ptr, x, xyz, ptr),
     ),
+    "SubmanifoldConv": (
+        lambda: nn.SubmanifoldConv(4, 2, (3, 1, 3)),
+        lambda x, xyz, ptr: (x, pa.submanifold_map((3 * xyz).int(), (3, 1, 3), ptr)),
+    ),
+    "SparseConv": (
+        lambda: nn.SparseConv(4, 2, 2, 2),
+        lambda x, xyz, ptr: (x, pa.strided_map((3 * xyz).int(), 2, 2, ptr)[0]),
+    ),
     "StratifiedUNet": (
         lambda: nn.StratifiedUNet(
             4, 2, channels=(4, 4), depths=(2, 1), num_heads=(1, 2), window_size=0.4, quant_size=0.2
@@ -102,7 +110,7 @@ ADAPTERS = list(filter(_is_differentiable, calls.NAMES))
 SUBJECTS = [*FLOATING, *ADAPTERS, *LAYERS]
 # These wait for the GPU, because a size depends on the data.
 WAITING = {
-    *("WindowAttention", "Downsample", "StratifiedUNet", "VarLengthMultiheadSA"),
+    *("WindowAttention", "Downsample", "SparseConv", "StratifiedUNet", "VarLengthMultiheadSA"),
     *(f"pointops.{name}" for name in ("farthest_point_sampling", "offset2batch", "batch2offset")),
     *(f"pointops2.{name}" for name in ("furthestsampling", "Divide2Patch")),
     *(f"pointops2.attention_step2{end}" for end in ("", "_v2", "_with_rel_pos_value")),

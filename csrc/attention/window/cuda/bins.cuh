@@ -118,30 +118,6 @@ class Bins {
     return (thread() / kWarp + 2 * histogram) % 4 * kFragment;
   }
 
-  struct Split {
-    uint32_t upper, lower;
-  };
-
-  __device__ __forceinline__ static Split split(float x) {
-    const uint32_t upper = __float_as_uint(x) & 0xffffe000;
-    return {upper, __float_as_uint(x - __uint_as_float(upper))};
-  }
-
-  // c += a b, for 16 x 8 of a and 8 x 8 of b.
-  __device__ __forceinline__ static void multiply(float (&c)[4], const Split (&a)[4], Split b0,
-                                                  Split b1) {
-    const auto add = [&](uint32_t Split::* of_a, uint32_t Split::* of_b) {
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
-          "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-          : "r"(a[0].*of_a), "r"(a[1].*of_a), "r"(a[2].*of_a), "r"(a[3].*of_a), "r"(b0.*of_b),
-            "r"(b1.*of_b));
-    };
-    add(&Split::lower, &Split::upper);
-    add(&Split::upper, &Split::lower);
-    add(&Split::upper, &Split::upper);
-  }
-
   // A warp takes 16 channels, and every fourth block of 16 rows. A lane supplies eight points, and
   // gets two channels of four rows.
   template <Table table>
@@ -175,7 +151,7 @@ class Bins {
             line(slot + 8 * n + supplied, kHistogram) + column(axis, 16 * half + 4 * member));
         if (with_bias) totals[n] += sum_lanes(bins);
         for (int j = 0; j < 2; ++j) {
-          multiply(sums[n], x[2 * half + j], split(bins[2 * j]), split(bins[2 * j + 1]));
+          mma(sums[n], x[2 * half + j], split(bins[2 * j]), split(bins[2 * j + 1]));
         }
       }
 #pragma unroll

@@ -1,7 +1,9 @@
 #include "segment/pool/kernels.h"
 
+#include "primitives/cpu/device.h"
 #include "primitives/cpu/listed.h"
 #include "primitives/cpu/scatter.h"
+#include "segment/pool/generic.h"
 
 namespace pointattn::segment::pool {
 namespace {
@@ -53,11 +55,12 @@ class RowSum {
   Buffer<A> piece_, total_;
 };
 
-// The first of equal maxima wins, and NaN wins over all numbers.
-template <typename T>
-class RowMax {
+// The first of equal extremes wins, and NaN wins over all numbers.
+template <typename T, bool kIsMin>
+class RowExtreme {
  public:
-  explicit RowMax(const Listed<T>& rows) : rows_(rows), best_(rows.width), source_(rows.width) {}
+  explicit RowExtreme(const Listed<T>& rows)
+      : rows_(rows), best_(rows.width), source_(rows.width) {}
 
   POINTATTN_INLINE void write(int64_t begin, int64_t end, T* out, int* trace) {
     const int64_t width = rows_.width;
@@ -69,7 +72,7 @@ class RowMax {
       std::fill_n(trace, width, static_cast<int>(rows_.index.limit));
       return;
     }
-    std::fill_n(best, width, -std::numeric_limits<Acc<T>>::infinity());
+    std::fill_n(best, width, (kIsMin ? 1 : -1) * std::numeric_limits<Acc<T>>::infinity());
     std::fill_n(source, width, static_cast<Key>(rows_.index[begin]));
     for (int64_t e = begin; e < end; ++e) {
       const T* const row = rows_[e];
@@ -78,10 +81,11 @@ class RowMax {
       for_vectors<T>(0, width, [&]<int N>(int64_t c) POINTATTN_INLINE_LAMBDA {
         using Keys = Vector<Key, N>;
         const auto value = load<N>(row + c), old = load<N>(best + c);
-        const Keys held = load_bits<Keys>(source + c), beaten = value <= old ? held : key + Keys{};
+        const auto low = kIsMin ? old : value, high = kIsMin ? value : old;
+        const Keys held = load_bits<Keys>(source + c), beaten = low <= high ? held : key + Keys{};
         const Keys keys = old == old ? beaten : held;
         std::memcpy(source + c, &keys, sizeof(keys));
-        store<N>(best + c, old == old ? (value <= old ? old : value) : old);
+        store<N>(best + c, old == old ? (low <= high ? old : value) : old);
       });
     }
     for_vectors<T>(0, width, [&]<int N>(int64_t c) POINTATTN_INLINE_LAMBDA {
@@ -148,13 +152,13 @@ void Kernels<target>::pool(const Tensor& x, const IndexView& ptr, const IndexVie
     };
     parallel_for(num_rows + index.size, width, [&](int64_t begin, int64_t end) {
       const int64_t first = row_at(begin), last = row_at(end);
-      if (reduction == Reduction::max) {
-        RowMax<T> max(rows);
+      const auto write_all = [&](auto best) {
         for (int64_t i = first; i < last; ++i) {
-          max.write(ptr[i], ptr[i + 1], pooled + i * width, static_cast<int*>(traced) + i * width);
+          best.write(ptr[i], ptr[i + 1], pooled + i * width, static_cast<int*>(traced) + i * width);
         }
-        return;
-      }
+      };
+      if (reduction == Reduction::max) return write_all(RowExtreme<T, false>(rows));
+      if (reduction == Reduction::min) return write_all(RowExtreme<T, true>(rows));
       RowSum<T> sum(rows);
       for (int64_t i = first; i < last; ++i) {
         const int64_t count = sum.compute(ptr[i], ptr[i + 1], [](int64_t) { return 1; });

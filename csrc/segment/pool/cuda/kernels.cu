@@ -22,19 +22,20 @@ struct Sum {
   }
 };
 
-// The first of equal maxima wins, and NaN wins over all numbers.
-template <typename A, int V>
-struct Maximum {
+// The first of equal extremes wins, and NaN wins over all numbers.
+template <typename A, int V, bool kIsMin>
+struct Extreme {
   Pack<A, V> value = {};
   int source[V];
 
-  __device__ __forceinline__ Maximum() {
+  __device__ __forceinline__ Extreme() {
 #pragma unroll
     for (int i = 0; i < V; ++i) source[i] = -1;
   }
 
   __device__ __forceinline__ void offer(int i, int key, A other) {
-    if (key >= 0 && (source[i] < 0 || (value[i] == value[i] && !(other <= value[i])))) {
+    const bool loses = kIsMin ? other >= value[i] : other <= value[i];
+    if (key >= 0 && (source[i] < 0 || (value[i] == value[i] && !loses))) {
       value[i] = other;
       source[i] = key;
     }
@@ -45,7 +46,7 @@ struct Maximum {
     for (int i = 0; i < V; ++i) offer(i, key, pack[i]);
   }
 
-  __device__ __forceinline__ void merge(const Maximum& later) {
+  __device__ __forceinline__ void merge(const Extreme& later) {
 #pragma unroll
     for (int i = 0; i < V; ++i) offer(i, later.source[i], later.value[i]);
   }
@@ -174,7 +175,9 @@ void Kernels<Target::cuda>::pool(const Tensor& x, const IndexView& ptr, const In
           output_data<T>(out), trace.mutable_data_ptr());
     };
     if (reduction == Reduction::max) {
-      reduce.template operator()<Maximum<Acc<T>, V>>();
+      reduce.template operator()<Extreme<Acc<T>, V, false>>();
+    } else if (reduction == Reduction::min) {
+      reduce.template operator()<Extreme<Acc<T>, V, true>>();
     } else {
       reduce.template operator()<Sum<Acc<T>, V>>();
     }
