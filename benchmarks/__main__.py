@@ -13,7 +13,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import conv, growth, measure, operators, overhead, results, spatial, step, windows
+from benchmarks import (
+    cliffs,
+    conv,
+    growth,
+    measure,
+    operators,
+    overhead,
+    patches,
+    results,
+    spatial,
+    step,
+    windows,
+)
 from benchmarks.measure import Job, Setup
 from benchmarks.spatial import SCANS
 from torch_pointattn._torch_internals import forget_tuning
@@ -23,6 +35,9 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "operators": (operators.other_jobs, "the operators on edges and images"),
     "pooling": (operators.pooling_jobs, "the operators between stages"),
     "windows": (windows.jobs, "attention in windows"),
+    "patches": (patches.jobs, "plain attention over patches"),
+    "cliffs": (cliffs.change_jobs, "attention beside its tuned shapes"),
+    "sweep": (cliffs.sweep_jobs, "window attention over D, L, A and type"),
     "conv": (conv.jobs, "sparse convolution"),
     "adapters": (operators.adapter_jobs, "compat's adapters"),
     "geometry": (spatial.scan_jobs, "search, sampling and windows"),
@@ -32,6 +47,7 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "step": (step.jobs, "a whole model"),
 }
 COMPILING = ("conv", "attention", "operators", "pooling", "windows", "adapters")  # their peers
+FOR_GPUS = ("patches", "cliffs", "sweep", "growth")
 WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
 
 
@@ -100,7 +116,9 @@ def _begin_rehearsal(setup: Setup) -> None:
 def main() -> None:
     options = _parse_options()
     setup = Setup(options.data, options.device, not (options.no_peer or options.profile))
-    parts = options.parts or [part for part in PARTS if part != "growth" or setup.device == "cuda"]
+    parts = options.parts or [
+        part for part in PARTS if part not in FOR_GPUS or setup.device == "cuda"
+    ]
     if options.threads:
         torch.set_num_threads(options.threads)
     if not _has_scans(setup):

@@ -74,7 +74,7 @@ def _between_events(call: Call, repeats: int) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def wall_time(call: Call, repeats: int = 1, seconds: float = 2.0) -> float:
+def wall_time(call: Call, repeats: int = 1, seconds: float = 1.0) -> float:
     """Return the time that the host spends in a call."""
 
     def sample() -> float:

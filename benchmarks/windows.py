@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -63,6 +64,10 @@ def _flex(args: Sequence[Any]) -> _Peer:
     return torch.compile(attend, fullgraph=True), (*_batched(args), coords, *tables)
 
 
+def _sdpa(backend: SDPBackend, args: Sequence[Any]) -> _Peer:
+    return sdpa_kernel(backend)(scaled_dot_product_attention), _batched(args)
+
+
 def _flash(args: Sequence[Any]) -> _Peer:
     """It is spared the gathers: the points are taken as if they were in order."""
     from torch.nn.attention.varlen import varlen_attn
@@ -75,6 +80,8 @@ PEERS: dict[str, tuple[Callable[[Sequence[Any]], _Peer], Sequence[str]]] = {
     "Compiled": (_compiled, ["cpu", "cuda"]),
     "Dense": (_dense, ["cpu"]),
     "SDPA": (lambda args: (scaled_dot_product_attention, _batched(args)), ["cuda"]),
+    "SDPA, flash": (partial(_sdpa, SDPBackend.FLASH_ATTENTION), ["cuda"]),
+    "SDPA, cuDNN": (partial(_sdpa, SDPBackend.CUDNN_ATTENTION), ["cuda"]),
     "FlexAttention": (_flex, ["cuda"]),
     "FlashAttention": (_flash, ["cuda"]),
 }
@@ -113,7 +120,10 @@ def _longest_pass(workload: Workload) -> measure.Call:
     return passes(OURS, workload.arguments())[1]
 
 
+def job(workload: Workload, setup: Setup) -> Job:
+    name = f"`window_attention`, {workload.name}"
+    return Job(name, partial(_measure, workload, setup), partial(_longest_pass, workload))
+
+
 def jobs(setup: Setup) -> Iterator[Job]:
-    for workload in workloads(setup.data, setup.device, setup.grow):
-        name = f"`window_attention`, {workload.name}"
-        yield Job(name, partial(_measure, workload, setup), partial(_longest_pass, workload))
+    return (job(workload, setup) for workload in workloads(setup.data, setup.device, setup.grow))

@@ -50,7 +50,7 @@ def _room_arguments(operator: str, data: Path, device: str) -> tuple[Any, ...]:
     }[operator]
 
 
-def _attention_arguments(
+def attention_arguments(
     graph: pa.Graph, heads: int, channels: int = CHANNELS, dtype: torch.dtype = torch.float32
 ) -> tuple[Any, ...]:
     """A graph with ``rel`` gets the three vector tables."""
@@ -63,7 +63,7 @@ def _attention_arguments(
 def _stratified_arguments(
     stage: int, dtype: torch.dtype, data: Path, device: str
 ) -> tuple[Any, ...]:
-    return _attention_arguments(
+    return attention_arguments(
         room_graph(data, device, stage), HEADS * 2 ** (stage - 1), dtype=dtype
     )
 
@@ -76,7 +76,7 @@ def _near_head_arguments(data: Path, device: str) -> tuple[Any, ...]:
 
 
 def _nearest_arguments(channels: int, data: Path, device: str) -> tuple[Any, ...]:
-    return _attention_arguments(room_neighbors(data, device), HEADS, channels)
+    return attention_arguments(room_neighbors(data, device), HEADS, channels)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, index: Tensor, *__: Any) -> Tensor:
@@ -98,7 +98,7 @@ def _uneven_arguments(kind: str, with_tables: bool, device: str, grow: int) -> t
     if kind == "hub key":
         index[::21] = rows // 2
     rel = torch.randint(TABLE_ROWS, (len(index), 3), device=device, dtype=torch.int32)
-    return _attention_arguments(pa.Graph(ptr, index, rel if with_tables else None), HEADS)
+    return attention_arguments(pa.Graph(ptr, index, rel if with_tables else None), HEADS)
 
 
 def attention_cases(data: Path, device: str, grow: int) -> Iterator[Case]:

@@ -53,7 +53,10 @@ _SAMPLES = [
     *(("window_attention", "cubic", dtype) for dtype in (float32, float16, float64)),
     *(("window_attention", f"mixed_bias_{channels}", bfloat16) for channels in (16, 32, 64)),
     *(("window_attention", "mixed_tables_64", dtype) for dtype in (float32, float16)),
-    ("window_attention", "cubic_clamped", bfloat16),
+    *(("window_attention", name, bfloat16) for name in ("cubic_spans", "long_tables", "six_axes")),
+    *(("window_attention", f"cross_borrowed_{kind}", float16) for kind in ("plain", "tables")),
+    *(("window_attention", "packed_patches", dtype) for dtype in (float16, float32)),
+    *(("window_attention", name, float16) for name in ("large_plain_16", "wide_plain")),
     *(("sparse_conv", name, float16) for name in ("stem", "width_36", "width_200", "strided_3")),
     *(("sparse_conv", "transposed_2", dtype) for dtype in (float32, float64)),
     ("edge_softmax", "one_long_row", float32),
@@ -86,5 +89,5 @@ def test_the_list_reaches_every_cuda_kernel(cuda, request):
         for call in CALLS.values():
             call(cuda)
     launched = " ".join({event.name for event in profile.events() if "pointattn" in event.name})
-    assert kernels - set(re.findall(r"\w+_kernel", launched)) == set()
+    assert kernels - set(re.findall(r"\w+_kernel", launched)) == {"marker_kernel"}  # It never runs.
     assert set(choices) == {name for names in KERNELS.values() for name in names}

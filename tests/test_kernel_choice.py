@@ -23,7 +23,8 @@ CHOICES = [
         choice
         for channels in (16, 32, 64)
         for choice in (
-            (f"mixed_plain_{channels}", bfloat16, "window.bias", "window.general"),
+            (f"mixed_plain_{channels}", bfloat16, "window.plain", "window.general"),
+            (f"mixed_plain_{channels}", float32, "window.plain", "window.general"),
             (f"mixed_bias_{channels}", float16, "window.bias", "window.general"),
             (f"mixed_tables_{channels}", bfloat16, "window.tables", "window.general"),
             (f"mixed_tables_{channels}", float32, "window.lookup", "window.general"),
@@ -31,7 +32,13 @@ CHOICES = [
     ),
     ("cubic", float16, "window.tables.cubic", "window.tables", "window.general"),
     ("cubic", float32, "window.lookup.cubic", "window.lookup", "window.general"),
-    ("cubic_clamped", bfloat16, "window.general"),
+    ("large_plain_16", float16, "window.plain.one_pass", "window.plain", "window.general"),
+    ("packed_patches", bfloat16, "window.plain.one_pass", "window.plain", "window.general"),
+    ("wide_plain", bfloat16, "window.plain"),
+    ("cubic_long", bfloat16, "window.tables.cubic", "window.tables"),
+    *((name, bfloat16, "window.tables") for name in ("clamped", "six_axes", "tables_96")),
+    *((name, bfloat16, "window.bias") for name in ("bias_129", "bias_96", "borrowed_bias")),
+    ("bias_of_nine_axes", bfloat16, "window.general"),
     ("typical", float64, "window.general"),
 ]
 
@@ -58,10 +65,10 @@ def test_every_kernel_is_someones_first_choice():
 @needs_hopper
 @pytest.mark.parametrize(("name", "dtype", "kernel"), [row[:3] for row in CHOICES], ids=str)
 def test_first_choice(name, dtype, kernel, cuda):
-    forward, *backward = run(name, dtype, kernel, cuda, None)
-    assert forward == kernel
-    assert backward
-    assert all(kernel.startswith(other) for other in backward)
+    seen = run(name, dtype, kernel, cuda, None)
+    assert kernel in seen
+    assert len(seen) > 1
+    assert all(kernel.startswith(other) for other in seen)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +79,32 @@ def test_forced(name, dtype, kernel, cuda):
     seen = set(run(name, dtype, kernel, cuda, kernel))
     assert seen
     assert seen <= allowed or torch.cuda.get_device_capability()[0] != 9
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("mixed_plain_16", "window.plain"), ("patches", "window.bias"), ("cubic", "window.tables")],
+)
+def test_smaller_gpus_keep_their_tensor_cores(name, kernel, cuda):
+    """`make older-gpus` runs this as they would. Only plain attention has them on sm_75."""
+    is_turing = _libraries.VARIANT == "sm_75" or torch.cuda.get_device_capability() < (8, 0)
+    expected = "window.general" if is_turing and kernel != "window.plain" else kernel
+    assert all(x.startswith(expected) for x in run(name, float16, kernel, cuda, None))
+
+
+@needs_hopper
+def test_outlier_leaves_the_other_windows_as_they_were(cuda):
+    sample = SAMPLES["window_attention", "cubic"]
+    args = sample.arguments(cuda, bfloat16)
+    before, order = output_and_gradients(sample.function, args), args[4]
+    args[5][order[0]] = 1000
+    with watch() as seen:
+        after = output_and_gradients(sample.function, args)
+    assert {"window.tables.cubic", "window.general"} <= set(seen)
+    assert_matches(after, sample.expected(args), bfloat16)
+    assert all(
+        torch.equal(x[order[128:]], y[order[128:]]) for x, y in zip(before[:4], after, strict=False)
+    )
 
 
 def test_unknown_kernel():

@@ -109,8 +109,9 @@ def test_float32_tables_beside_half_features(terms, device):
 @each_path
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
 @pytest.mark.parametrize("position", range(3))
-def test_non_finite_feature_stays_in_its_window(position, poison, terms, dtype, device):
-    sample = sample_of(terms=terms)
+@pytest.mark.parametrize("sizes", [MIXED, (3, 600, 200)], ids=len)
+def test_non_finite_feature_stays_in_its_window(sizes, position, poison, terms, dtype, device):
+    sample = sample_of(sizes, terms=terms, heads=1, channels=16 if terms else 18)
     args = sample.arguments(device, dtype)
     expected, order = sample.expected(args), args[4]
     args[position].detach()[order[0], :, 0] = poison
@@ -149,6 +150,20 @@ def test_extreme_logits(logit, with_table_q, dtype, device):
     assert all(grad.isfinite().all() for grad in others)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [20, 300])
+@pytest.mark.parametrize("logit", [100, -200, 4000, -6000, 60_000])
+def test_extreme_logits_without_tables(logit, size, dtype, device):
+    v = torch.tensor([1, 3] * size).to(device, dtype).view(-1, 1, 1).repeat(1, 1, 16)
+    q, k = torch.ones_like(v), torch.full_like(v, logit / 16)
+    leaves = [leaf.requires_grad_() for leaf in (v, q, k)]
+    out = pa.window_attention(q, k, v, pa.Windows.grid(2, [size], device=device), scale=1)
+    grad_v, *others = torch.autograd.grad(out.sum(), leaves)
+    assert_filled(out, 2)
+    assert_filled(grad_v, 1, rtol=1e-2 if dtype.itemsize == 2 else 1e-4)
+    assert all(grad.isfinite().all() for grad in others)
+
+
 @each_path
 def test_more_than_two_to_the_31_pairs(dtype, cuda):
     v = torch.ones(46_341, 1, 16, dtype=dtype, device=cuda, requires_grad=True)
@@ -176,7 +191,8 @@ def test_many_tiles_for_each_block(terms, dtype, cuda, either_mode):
     first, *others = (output_and_gradients(sample.function, args) for _ in range(5))
     repeated = None if torch.are_deterministic_algorithms_enabled() else 4
     assert all(all(map(torch.equal, first[:repeated], other)) for other in others)
-    expected = output_and_gradients(sample.formula, place(args, cuda, torch.float64))
+    # The formula would take tens of gigabytes, so the general kernel stands in for it.
+    expected = output_and_gradients(sample.function, place(args, cuda, torch.float64))
     assert_matches(first, expected, dtype)
 
 

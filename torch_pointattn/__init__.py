@@ -23,13 +23,14 @@ from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_of
 from torch_pointattn.ops._search import farthest_point_sample, knn
 from torch_pointattn.ops._softmax import edge_softmax
 from torch_pointattn.ops._window_attention import window_attention
-from torch_pointattn.ops._windows import Windows
+from torch_pointattn.ops._windows import Patches, Windows
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Graph",
     "KernelMap",
+    "Patches",
     "Windows",
     "batch_from_ptr",
     "curve_windows",

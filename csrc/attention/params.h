@@ -22,8 +22,9 @@ constexpr int kMaxAttentionAxes = 9;
 // threads share them.
 constexpr int kPiece = 256;
 
-// CUDA kernels get features whose channels are padded and aligned to a multiple of this.
-constexpr int kChannelPack = 4;
+// CUDA kernels get features whose channels are padded and aligned to a multiple of this. Plain
+// attention in windows needs only pairs, so that it reads heads of 18 channels in place.
+constexpr int kChannelPack = 4, kPlainPack = 2;
 
 // The tables that hold a vector per row and head come first.
 enum Table { kTableQ, kTableK, kTableV, kTableBias };
@@ -68,13 +69,15 @@ struct KeySide {
   Optional k, v, dk, dv;
 };
 
-// One checked call. A gradient is present if it is wanted, and the kernels overwrite it.
+// One checked call. A gradient is present if it is wanted, and the kernels overwrite it. They see
+// one H and one D: shared key heads have been repeated, and the narrower vectors padded.
 struct Params {
   QuerySide queries;
   KeySide keys;
   TermTensors terms, dterms;
   int axes = 0, rows = 0;  // A and L of the tables; 0 without any
   double scale = 1;
+  int pack = kChannelPack;
 
   int heads() const { return static_cast<int>(queries.q->size(1)); }
   int channels() const { return static_cast<int>(queries.q->size(2)); }

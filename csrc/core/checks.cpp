@@ -295,4 +295,13 @@ Index Checks::ascending(Name name, const Tensor& tensor, int64_t limit,
   return index;
 }
 
+void Checks::at_most(Name name, const Index& values, Name bounds_name, const Index& bounds) const {
+  const std::optional<Index> host = on_host(values), host_bounds = on_host(bounds);
+  for (int64_t i = 0; host && i < host->view.size; ++i) {
+    if (host->view[i] <= host_bounds->view[i]) continue;
+    fail(name, " must not exceed ", bounds_name, ", got ", name, "[", i, "] = ", host->view[i],
+         " beside ", host_bounds->view[i]);
+  }
+}
+
 }  // namespace pointattn

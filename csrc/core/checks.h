@@ -104,6 +104,9 @@ class Checks {
   // A vector that never decreases, in [0, limit). `meaning` states its convention.
   Index ascending(Name name, const Tensor& tensor, int64_t limit, const std::string& meaning) const;
 
+  // No value is above the one at its place in `bounds`.
+  void at_most(Name name, const Index& values, Name bounds_name, const Index& bounds) const;
+
  private:
   void row_limit(Name name, const Tensor& tensor) const;
   void range(Name name, const Index& index) const;

@@ -5,10 +5,9 @@ from torch import Tensor, nn
 
 from torch_pointattn._parameters import init_table
 from torch_pointattn.nn._base import Attention
-from torch_pointattn.ops._pool import group
-from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset, with_row
+from torch_pointattn.ops._ptr import batch_from_ptr, one_cloud, with_row
 from torch_pointattn.ops._window_attention import window_attention
-from torch_pointattn.ops._windows import Windows, positions_in
+from torch_pointattn.ops._windows import Patches, cut_patches, positions_in
 
 
 class _PositionBias(nn.Module):
@@ -79,55 +78,25 @@ class SerializedAttention(Attention):
             order: ``(N,)``; the points along the curve, cloud after cloud.
             ptr: ``(B + 1,)``; the boundaries of the clouds, or None for one cloud.
         """
-        qkv, points = self._project(feat), feat.shape[0]
+        (q, k, v), points = self._project(feat).unbind(1), feat.shape[0]
         self._check("order", order, (points,), feat)
-        ptr = torch.arange(2, device=feat.device) * points if ptr is None else ptr
+        ptr = one_cloud(feat) if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
-        position, cloud = positions_in(order), batch_from_ptr(ptr, points)
+        cloud = batch_from_ptr(ptr, points)
         self._expect(
-            cloud[order] == cloud,
+            cloud[positions_in(order)] == cloud,
             "order must list the clouds of ptr one after another; pass ptr to curve_windows",
         )
-        slot, source, patches = self._pad(ptr.long(), cloud)
-
-        point, coords, table = with_row(order, -1)[source], None, None
-        if self.rpe is not None:
-            self._check("grid_coord", grid_coord, (points, 3), feat)
-            assert grid_coord is not None
-            coords, table = grid_coord[point], self.rpe()
-        windows = Windows(patches, torch.arange(point.shape[0], device=feat.device), coords)
-        q, k, v = group(qkv, point).unbind(1)
-        out = window_attention(q, k, v, windows, table_bias=table, scale=self.scale)
-        return self.proj(group(out, slot[position]).flatten(1))
-
-    def _pad(self, ptr: Tensor, cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Lay the clouds out in slots, with the borrowed points before each last patch's own.
-
-        The number of slots is a bound that the host knows. A spare slot is a patch of its own.
-
-        Returns:
-            The slot of each position along the curve, the position in each slot (``points`` in a
-            spare one), and the boundaries of the patches, most of them empty.
-        """
-        points, sizes = cloud.shape[0], ptr.diff()
-        patch: Tensor | int = self.patch_size
+        size: Tensor | int = self.patch_size
+        count = points // self.patch_size + ptr.shape[0]
         if self.shrink_patch:
-            patch = with_row(sizes.masked_fill(sizes == 0, patch), self.patch_size).min()
-        borrowed = torch.where(sizes > patch, -sizes % patch, 0)
-        padded = ptr_from_offset((sizes + borrowed).cumsum(0))
-        last_patch = padded[1:] - patch
+            sizes, count = ptr.diff(), points
+            size = with_row(sizes.masked_fill(sizes == 0, size), self.patch_size).min()
+        bounds, start = cut_patches(ptr.long(), size, count)
 
-        slot = torch.arange(points, device=ptr.device) + (padded - ptr)[cloud]
-        slot = torch.where(slot >= last_patch[cloud], slot + borrowed[cloud], slot)
-
-        # Fewer are borrowed than a patch per cloud, and than there are points. The harmonic mean
-        # is within twice the lesser of the two, and unlike that it puts no guard on a size.
-        bound = ptr.shape[0] * self.patch_size
-        total = points + 2 * bound * points // (bound + points)
-        slots = torch.arange(total, device=ptr.device)
-        # Not searchsorted: on CUDA, Inductor 2.11 ignores where a slice of boundaries begins.
-        owner = batch_from_ptr(with_row(padded, total), total)
-        back = torch.where(slots >= with_row(last_patch, 0)[owner], with_row(borrowed, 0)[owner], 0)
-        source = (slots - back - (padded - ptr)[owner]).clamp(max=points)
-        first = torch.where(source < points, slots - (slots - padded[owner]) % patch, slots)
-        return slot, source, ptr_from_batch(first, total)
+        table = None if self.rpe is None else self.rpe()
+        if table is not None:
+            self._check("grid_coord", grid_coord, (points, 3), feat)
+        patches = Patches(bounds, order, None if table is None else grid_coord, key_start=start)
+        out = window_attention(q, k, v, patches, table_bias=table, scale=self.scale)
+        return self.proj(out.flatten(1))

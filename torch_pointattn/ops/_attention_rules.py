@@ -44,8 +44,9 @@ class _Rules:
     def fake(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         x = self.of_forward.bind(args)
         q, wide = x["q"], torch.promote_types(x["q"].dtype, torch.float32)
-        rest = q.new_empty(q.shape if x["with_rest"] and q.dtype != wide else (*q.shape[:2], 0))
-        return q.new_empty(q.shape), q.new_empty(*q.shape[:2], 2, dtype=wide), rest
+        out = q.new_empty(*q.shape[:2], x["v"].shape[-1])
+        rest = q.new_empty(out.shape if x["with_rest"] and q.dtype != wide else (*q.shape[:2], 0))
+        return out, q.new_empty(*q.shape[:2], 2, dtype=wide), rest
 
     def fake_backward(self, *args: Any) -> list[Tensor]:
         x = self.of_backward.bind(args)

@@ -3,7 +3,6 @@
 They serve forward mode and second derivatives, and do store floats per edge.
 """
 
-from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
@@ -38,10 +37,6 @@ def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _widen_all(values: Iterable[Tensor | None]) -> Operands:
-    return Operands(*(None if x is None else _widen(x) for x in values))
-
-
 class Linearisation:
     """Attention at the operands ``x``, and its change along ``dx``, in float32 at least.
 
@@ -51,7 +46,8 @@ class Linearisation:
 
     def __init__(self, x: Operands, dx: Operands, graph: Graph, scale: float | None) -> None:
         assert x.q is not None and x.k is not None
-        self.x, self.dx, self.graph = _widen_all(x), _widen_all(dx), graph
+        self.key_heads, self.group = x.k.shape[1], x.q.shape[1] // torch.sym_max(x.k.shape[1], 1)
+        self.x, self.dx, self.graph = self._widen_all(x), self._widen_all(dx), graph
         self.num_rows, self.num_keys = x.q.shape[0], x.k.shape[0]
         self.scale = torch.sym_max(x.q.shape[2], 1) ** -0.5 if scale is None else scale
         self.col, self.absent = graph.index, (graph.index < 0)[:, None]
@@ -92,7 +88,16 @@ class Linearisation:
         table_v = self._bin(x.table_v, self.d_weight, grad, self.row)
         table_bias = self._bin(x.table_bias, d_logit_grad, self.ones, self.row)
         table_bias = None if table_bias is None else table_bias[..., 0]
+        k, v = (y if y is None else self._sum_groups(y) for y in (k, v))
         return Operands(q, k, v, table_q, table_k, table_v, table_bias, d_logit_grad)
+
+    def _widen_all(self, x: Operands) -> Operands:
+        """Also give each query head its own keys and values."""
+        k, v = (y if y is None else y.repeat_interleave(self.group, 1) for y in (x.k, x.v))
+        return Operands(*(y if y is None else _widen(y) for y in x._replace(k=k, v=v)))
+
+    def _sum_groups(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.key_heads, self.group)).sum(2)
 
     def _through_softmax(self, values: Tensor) -> Tensor:
         return ops._edge_softmax_backward(values, self.weight, self.graph.ptr)

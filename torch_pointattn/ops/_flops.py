@@ -23,11 +23,13 @@ def _product(pairs: int, features: Tensor) -> int:
     return 2 * pairs * features.shape[-2] * features.shape[-1]
 
 
-def _window_pairs(ptr: Tensor, order: Tensor) -> int:
+def _window_pairs(x: dict[str, Any]) -> int:
     """Without values, as while tracing, the windows are taken to be equally large."""
+    ptr, key_ptr = x["ptr"], x["ptr"] if x["key_ptr"] is None else x["key_ptr"]
     if not has_values(ptr):
-        return order.shape[0] ** 2 // torch.sym_max(ptr.shape[0] - 1, 1)
-    return int(ptr.diff().long().square().sum())
+        return x["q"].shape[0] * x["k"].shape[0] // torch.sym_max(ptr.shape[0] - 1, 1)
+    keys = key_ptr[1:] - (key_ptr[:-1] if x["key_start"] is None else x["key_start"])
+    return int((ptr.diff().long() * keys).sum())
 
 
 def _count_attention(op: Any, of_logits: int, of_values: int) -> None:
@@ -36,8 +38,9 @@ def _count_attention(op: Any, of_logits: int, of_values: int) -> None:
     def products(*args: Any) -> int:
         """The key table adds a second product to each logit; the other tables join a sum."""
         x = signature.bind(args)
-        pairs = x["index"].shape[0] if "index" in x else _window_pairs(x["ptr"], x["order"])
-        return _product(pairs, x["q"]) * (of_logits * (1 + (x["table_k"] is not None)) + of_values)
+        pairs = x["index"].shape[0] if "index" in x else _window_pairs(x)
+        logits = of_logits * (1 + (x["table_k"] is not None)) * x["q"].shape[2]
+        return 2 * pairs * x["q"].shape[1] * (logits + of_values * x["v"].shape[2])
 
     _count(op, products)
 

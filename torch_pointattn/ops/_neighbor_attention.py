@@ -34,19 +34,20 @@ def neighbor_attention(
 
     Args:
         q: ``(N, H, D)``, floating point.
-        k: ``(M, H, D)``, same dtype and device.
-        v: ``(M, H, D)``, same dtype and device.
+        k: ``(M, H_kv, D)``, same dtype and device. ``H_kv`` divides ``H``, and the query head
+            ``h`` reads the head ``h // (H // H_kv)``.
+        v: ``(M, H_kv, D_v)``, same dtype and device.
         graph: ``N`` rows of keys in ``[0, M)``; an edge to -1 takes no weight.
         table_q: ``(A, L, H, D)``, with 1 to 9 axes.
         table_k: ``(A, L, H, D)``.
-        table_v: ``(A, L, H, D)``.
+        table_v: ``(A, L, H, D_v)``.
         table_bias: ``(A, L, H)``.
         bias: ``(E, H)``, in the order of ``graph.index``; -inf hides an edge.
         scale: by default ``D ** -0.5``. A tensor of one element gets its gradient.
 
     Returns:
-        ``(N, H, D)``; zeros for a query with no key, or only logits of -inf. Differentiable in
-        every floating argument.
+        ``(N, H, D_v)``; zeros for a query with no key, or only logits of -inf. Differentiable
+        in every floating argument.
 
     Example:
         >>> q, v = torch.zeros(2, 1, 1), torch.tensor([[[1.0]], [[3.0]]])

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torch_pointattn.ops._arguments import constant, constants
 from torch_pointattn.ops._graph import Graph
+from torch_pointattn.ops._ptr import one_cloud
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._search import is_sequence, on_device
-from torch_pointattn.ops._windows import Windows
+from torch_pointattn.ops._windows import Patches, Windows, cut_patches
 
 _voxel_windows = ops.voxel_windows.default
 _curve_windows = ops.curve_windows.default
@@ -70,6 +71,7 @@ def curve_windows(
     *,
     curve: str = "hilbert",
     depth: int | None = None,
+    borrow: bool = False,
 ) -> Windows:
     """Cut each cloud into runs of ``size`` points along a space-filling curve.
 
@@ -83,6 +85,8 @@ def curve_windows(
             ``"hilbert-trans"``; the curves of Point Transformer v3.
         depth: bits per axis, up to 21; by default each cloud's ``(max + 1).bit_length()``. A voxel
             that needs more is an error.
+        borrow: whether a cloud's short last window attends to the cloud's last ``size`` points, as
+            in Point Transformer v3. The result is then ``Patches``.
 
     Returns:
         Windows whose ``order`` follows the curve, ties by index, and whose ``coords`` are the
@@ -95,7 +99,13 @@ def curve_windows(
         ([0, 2, 3], [1, 2, 0])
     """
     voxel = constant("curve_windows", "voxel", voxel)
-    return Windows(*_curve_windows(xyz, voxel, size, ptr, curve, depth))
+    bounds, order, coords = _curve_windows(xyz, voxel, size, ptr, curve, depth)
+    if not borrow:
+        return Windows(bounds, order, coords)
+    clouds = one_cloud(xyz) if ptr is None else ptr.long()
+    return Patches(
+        bounds, order, coords, key_start=cut_patches(clouds, size, bounds.shape[0] - 1)[1]
+    )
 
 
 def stratified_graph(

@@ -61,6 +61,11 @@ def batch_from_ptr(ptr: Tensor, num_points: int) -> Tensor:
     return _to_batch(ptr, num_points)
 
 
+def one_cloud(x: Tensor) -> Tensor:
+    """Return the ``ptr`` of one cloud that holds all rows of ``x``."""
+    return torch.arange(2, device=x.device) * x.shape[0]
+
+
 def with_row(x: Tensor, value: float) -> Tensor:
     """Append a row of ``value``, so that a minimum or maximum exists even if ``x`` is empty."""
     return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])

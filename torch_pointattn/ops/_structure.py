@@ -17,8 +17,8 @@ def publish(structure: type) -> None:
     """Let a structure pass through export and ``torch.load``, under a name that never changes."""
     structure.__module__ = "torch_pointattn"
     name = f"torch_pointattn.{structure.__name__}"
-    *tensors, settings = (field.name for field in dataclasses.fields(structure))
-    register_tensor_fields(structure, name, tensors, settings)
+    tensors = [field.name for field in dataclasses.fields(structure) if field.name != "settings"]
+    register_tensor_fields(structure, name, tensors, "settings")
     torch.serialization.add_safe_globals([structure])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_pointattn._libraries import free_host_bytes
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._graph import Graph
-from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
+from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count, with_row
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._structure import Settings, moved, publish
 
@@ -95,6 +95,43 @@ class Windows:
         return Graph(ptr, members[position])
 
 
+@dataclass(frozen=True, eq=False)
+class Patches(Windows):
+    """Windows whose keys may reach back into the windows before them, as in Point Transformer v3.
+
+    Only attention and ``to_graph`` see the borrowed keys. Pooling sees the plain partition.
+
+    Attributes:
+        key_start: ``(W,)``, int32 or int64; window ``w`` has the keys
+            ``order[key_start[w]:ptr[w + 1]]``. It never decreases, and never exceeds ``ptr``.
+    """
+
+    key_start: Tensor = field(kw_only=True)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Patches":
+        """Return the patches with their tensors on ``device``."""
+        *tensors, start = moved(
+            device, non_blocking, self.ptr, self.order, self.coords, self.key_start
+        )
+        return Patches(*tensors, key_start=start, settings=self.settings)
+
+    def to_graph(self) -> Graph:
+        """List the pairs, with ascending keys in each row. This waits for the device once."""
+        ptr, row, position = list_pairs(self.ptr, self.cluster(), self.key_start)
+        keys = self.order[position].int()
+        return Graph(ptr, keys[(row * self.order.shape[0] + keys).argsort()])
+
+
+def cut_patches(ptr: Tensor, size: Tensor | int, count: int) -> tuple[Tensor, Tensor]:
+    """Return the ``ptr`` and ``key_start`` of ``count`` patches. Those to spare are empty."""
+    before = ptr_from_offset(((ptr.diff() + size - 1) // size).cumsum(0))
+    # Not searchsorted: on CUDA, Inductor 2.11 ignores where a slice of boundaries begins.
+    cloud = batch_from_ptr(with_row(before, count + 1), count + 1)
+    rank = torch.arange(count + 1, device=ptr.device) - before[cloud]
+    bounds = torch.minimum(ptr[cloud] + rank * size, ptr[-1])
+    return bounds, torch.maximum(bounds[1:] - size, ptr[cloud[:-1]])
+
+
 def positions_in(order: Tensor) -> Tensor:
     """Invert a permutation, and check that it is one."""
     return window_of_points(torch.arange(order.shape[0] + 1, device=order.device), order)
@@ -110,13 +147,17 @@ def _refuse_huge_list(pairs: int) -> None:
         )
 
 
-def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def list_pairs(
+    bounds: Tensor, window: Tensor, start: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Join each point to the positions ``bounds[w]:bounds[w + 1]`` of its ``window`` w.
+
+    With ``start``, they begin at ``start[w]``.
 
     Returns:
         The ``ptr`` of the points' edges, and each edge's point and position; all int64.
     """
-    first, last = bounds[window].long(), bounds[window + 1].long()
+    first, last = (bounds if start is None else start)[window].long(), bounds[window + 1].long()
     ptr = ptr_from_offset((last - first).cumsum(0))
     num_edges = read_count(ptr[-1])
     if ptr.is_cpu and not torch.compiler.is_compiling() and isinstance(num_edges, int):
@@ -127,4 +168,5 @@ def list_pairs(bounds: Tensor, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 publish(Windows)
+publish(Patches)
 register(window_of_points, fake=lambda ptr, order: order.new_empty(order.shape, dtype=torch.int32))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
-from torch_pointattn.ops._windows import Windows
+from torch_pointattn.ops._windows import Patches, Windows
 from torch_pointattn.reference._edge import edge_softmax, look_up, padded, sum_rows
 from torch_pointattn.reference._ptr import batch_from_ptr
 
@@ -22,13 +22,15 @@ def neighbor_attention(
     bias: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """(N, H, D), (M, H, D), (M, H, D) -> (N, H, D)."""
+    """(N, H, D), (M, H_kv, D), (M, H_kv, D_v) -> (N, H, D_v)."""
 
     def plus(x: Tensor, table: Tensor | None) -> Tensor:
         return x if table is None or graph.rel is None else x + look_up(table, graph.rel)
 
     row, col = batch_from_ptr(graph.ptr, graph.index.shape[0]), graph.index
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     keys, values = padded(k)[col], padded(v)[col]
     logits = plus(scale * (q[row] * plus(keys, table_q)).sum(-1), table_bias)
     if table_k is not None and graph.rel is not None:
@@ -45,26 +47,31 @@ def window_attention(
     v: Tensor,
     windows: Windows,
     *,
+    key_windows: Windows | None = None,
     table_q: Tensor | None = None,
     table_k: Tensor | None = None,
     table_v: Tensor | None = None,
     table_bias: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """(N, H, D), (N, H, D), (N, H, D) -> (N, H, D)."""
+    """(N, H, D), (M, H_kv, D), (M, H_kv, D_v) -> (N, H, D_v)."""
     tables = dict(table_q=table_q, table_k=table_k, table_v=table_v, table_bias=table_bias)
     rows = max((table.shape[1] for table in tables.values() if table is not None), default=0)
-    return neighbor_attention(q, k, v, window_pairs(windows, rows), **tables, scale=scale)
+    graph = window_pairs(windows, rows, key_windows)
+    return neighbor_attention(q, k, v, graph, **tables, scale=scale)
 
 
-def window_pairs(windows: Windows, table_rows: int) -> Graph:
+def window_pairs(windows: Windows, table_rows: int, keys: Windows | None = None) -> Graph:
     """All pairs within the windows, with their rows of a table where there are coordinates."""
+    keys = keys or windows
     bounds, order = windows.ptr.long(), windows.order.long()
     window = batch_from_ptr(bounds, order.shape[0])[order.argsort()]
-    ptr = torch.cat([bounds[:1], bounds.diff()[window].cumsum(0)])
+    start = (keys.key_start if isinstance(keys, Patches) else keys.ptr[:-1]).long()
+    ptr = torch.cat([bounds[:1], (keys.ptr[1:] - start)[window].cumsum(0)])
     row = torch.repeat_interleave(ptr.diff())
-    col = order[bounds[window[row]] + torch.arange(len(row), device=row.device) - ptr[row]]
-    if windows.coords is None:
+    position = start[window[row]] + torch.arange(len(row), device=row.device) - ptr[row]
+    col = keys.order.long()[position]
+    if windows.coords is None or keys.coords is None:
         return Graph(ptr, col)
-    apart = windows.coords[row].long() - windows.coords[col].long()
+    apart = windows.coords[row].long() - keys.coords[col].long()
     return Graph(ptr, col, (apart + (table_rows - 1) // 2).clamp(0, table_rows - 1))

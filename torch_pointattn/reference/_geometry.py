@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.ops._graph import Graph
-from torch_pointattn.ops._windows import Windows
+from torch_pointattn.ops._windows import Patches, Windows
 from torch_pointattn.reference._edge import rows_at
 from torch_pointattn.reference._ptr import batch_from_ptr, ptr_from_batch
 
@@ -146,11 +146,13 @@ def curve_windows(
     *,
     curve: str = "hilbert",
     depth: int | None = None,
+    borrow: bool = False,
 ) -> Windows:
     """(N, 3) -> (W + 1,), (N,), (N, 3)."""
     voxels = (xyz if voxel is None else _positions(xyz, voxel, ptr, 0, None)[:, :3]).int()
     order = voxels.new_empty(len(xyz))
     sizes: list[int] = []
+    starts: list[int] = []
     for cloud in _clouds(xyz, ptr):
         if cloud.stop > cloud.start:
             bits = depth or min(21, (int(voxels[cloud].max()) + 1).bit_length())
@@ -158,7 +160,12 @@ def curve_windows(
                 stable=True
             )
             sizes += map(len, order[cloud].split(size))
-    return Windows(_boundaries(sizes, xyz), order, voxels)
+            last = max(cloud.stop - size, cloud.start)
+            starts += (min(start, last) for start in range(cloud.start, cloud.stop, size))
+    bounds = _boundaries(sizes, xyz)
+    if borrow:
+        return Patches(bounds, order, voxels, key_start=bounds.new_tensor(starts))
+    return Windows(bounds, order, voxels)
 
 
 def stratified_graph(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import torch_pointattn
-from torch_pointattn import Graph, KernelMap, Windows, reference
+from torch_pointattn import Graph, KernelMap, Patches, Windows, reference
 from torch_pointattn._torch_internals import map_tensors, tree_leaves
 from torch_pointattn.testing.inputs import TERMS
 
@@ -25,7 +25,13 @@ def _with_schema_arguments(function: Callable[..., Tensor]) -> Callable[..., Ten
 
     def window_attention(*args: Any) -> Tensor:
         options = dict(zip((*TERMS[:-1], "scale"), args[6:], strict=False))
-        return function(*args[:3], Windows(*args[3:6]), **options)
+        windows, (*of_keys, start) = Windows(*args[3:6]), args[12:] or [None] * 4
+        keys = windows if of_keys[0] is None else Windows(*of_keys)
+        if start is not None:
+            keys = Patches(keys.ptr, keys.order, keys.coords, key_start=start)
+        if of_keys[0] is None:
+            return function(*args[:3], keys, **options)
+        return function(*args[:3], windows, key_windows=keys, **options)
 
     def sparse_conv(*args: Any) -> Tensor:
         return function(*args[:2], KernelMap(*args[2:7]), args[8], transposed=args[7])

@@ -33,6 +33,10 @@ class Sizes:
     scale: float | None = None
     falloff: float = 0  # what table_bias takes from a logit for each row away from the middle one
     windows: tuple[int, ...] | None = None  # their sizes; by default a random cut of the queries
+    key_windows: tuple[int, ...] | None = None  # the sizes of the keys' own windows
+    borrowed: int = 0  # how far the keys of every other window reach back
+    key_heads: int | None = None  # by default heads
+    value_channels: int | None = None  # by default channels
     span: int | None = None  # of their coordinates; by default the most that needs no clamping
     reduce: str = "mean"
     period: int = 8  # the weights per slot of aggregation
@@ -122,30 +126,52 @@ def _relative_positioning(draw: _Draw, axes: int) -> tuple[Any, ...]:
     return logits, *rel, *q_shape, *k_shape, mask
 
 
+def _value_channels(s: Sizes) -> int:
+    return s.channels if s.value_channels is None else s.value_channels
+
+
+def _features(draw: _Draw, s: Sizes, queries: int, keys: int) -> tuple[Tensor, ...]:
+    q, heads = draw.points(queries), s.key_heads or s.heads
+    return q, draw.floats(keys, heads, s.channels), draw.floats(keys, heads, _value_channels(s))
+
+
 def _tables(draw: _Draw, s: Sizes) -> list[Tensor | None]:
     away = (torch.arange(s.table_rows)[:, None] - s.table_rows // 2).abs()
-    vectors = [draw.table() / 2 for _ in range(3)]
+    widths = s.channels, s.channels, _value_channels(s)
+    vectors = [draw.floats(s.axes, s.table_rows, s.heads, width) / 2 for width in widths]
     tables = *vectors, draw.floats(s.axes, s.table_rows, s.heads) - s.falloff * away
     return [table if name in s.terms else None for name, table in zip(TERMS, tables, strict=False)]
 
 
 def _neighbor_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
-    features = draw.points(s.queries), draw.points(s.keys), draw.points(s.keys)
+    features = _features(draw, s, s.queries, s.keys)
     graph, tables, bias = (*draw.graph(), draw.rel()), _tables(draw, s), draw.weights()
     return *features, *graph, *tables, bias if "bias" in s.terms else None, s.scale
 
 
-def _window_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
-    if s.windows is None:
+def _windows(draw: _Draw, s: Sizes, sizes: tuple[int, ...] | None) -> tuple[Tensor, ...]:
+    if sizes is None:
         cuts = draw.integers(s.queries, (s.queries + 4) // 8).sort().values.tolist()
         ptr = torch.tensor([0, *cuts, s.queries])
     else:
-        ptr = torch.tensor([0, *s.windows]).cumsum(0)
+        ptr = torch.tensor([0, *sizes]).cumsum(0)
     points = int(ptr[-1])
     order = torch.randperm(points, generator=draw.generator)
     coords = draw.integers(s.span or (s.table_rows + 1) // 2, points, s.axes).to(s.rel_dtype)
-    windows = ptr.to(s.index_dtype), order.to(s.index_dtype), coords
-    return *(draw.points(points) for _ in range(3)), *windows, *_tables(draw, s), s.scale
+    return ptr.to(s.index_dtype), order.to(s.index_dtype), coords
+
+
+def _window_attention(draw: _Draw, s: Sizes) -> tuple[Any, ...]:
+    windows = _windows(draw, s, s.windows)
+    keys = windows if s.key_windows is None else _windows(draw, s, s.key_windows)
+    features = _features(draw, s, len(windows[1]), len(keys[1]))
+    args = *features, *windows, *_tables(draw, s), s.scale
+    if keys is windows and not s.borrowed:
+        return args
+    start = keys[0][:-1].clone()
+    start[1::2] -= s.borrowed
+    start = start.clamp(min=0).flip(0).cummin(0).values.flip(0)
+    return *args, True, *((None,) * 3 if keys is windows else keys), start if s.borrowed else None
 
 
 def _sparse_conv(draw: _Draw, s: Sizes) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from torch_pointattn import _libraries
 KERNELS = {
     "neighbor_attention": ("graph.plain", "graph.staged.cubic", "graph.staged", "graph.cached"),
     "window_attention": (
+        *("window.plain.one_pass", "window.plain"),
         *("window.bias", "window.tables.cubic", "window.tables"),
         *("window.lookup.cubic", "window.lookup", "window.general"),
     ),

@@ -4,12 +4,19 @@
 
 namespace pointattn::attention::window {
 
-// There is no `bias`.
-struct WindowParams : Params {
+// The windows of the queries, or those of the keys.
+struct Partition {
   Index ptr, order;
   std::optional<Index> coords;  // present with the tables
+};
 
-  int points() const { return static_cast<int>(queries.q->size(0)); }
+// The queries of window w attend to the keys at the positions from start[w] up to
+// of_keys.ptr[w + 1]. There is no `bias`.
+struct WindowParams : Params {
+  Partition of_queries, of_keys;
+  Index start;    // of_keys.ptr, unless windows borrow keys from those before them
+  bool is_cross;  // whether the keys have a partition of their own
+  bool borrows;
 
   // Elements of a table for each row and head.
   int width(int table) const { return table == kTableBias ? 1 : channels(); }

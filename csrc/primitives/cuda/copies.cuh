@@ -18,6 +18,23 @@ __device__ __forceinline__ void start_copy(void* target, const void* source,
 #endif
 }
 
+// The same for 4, 8 or 16 bytes that are always wanted.
+template <int kBytes>
+__device__ __forceinline__ void start_copy(void* target, const void* source) {
+  if constexpr (kBytes == 16) {
+    start_copy(target, source);
+  } else {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(
+                     static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+                 "l"(source), "n"(kBytes)
+                 : "memory");
+#else
+    *static_cast<Word<kBytes>*>(target) = __ldg(static_cast<const Word<kBytes>*>(source));
+#endif
+  }
+}
+
 // Ends a group of this thread's copies, which may be empty.
 __device__ __forceinline__ void end_copy_group() {
 #if __CUDA_ARCH__ >= 800

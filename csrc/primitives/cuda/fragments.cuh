@@ -75,6 +75,22 @@ __device__ __forceinline__ Fragment rounded(const Accumulator& x) {
           rounded<T>(x[6], x[7])};
 }
 
+// For float it changes nothing.
+template <typename T>
+__device__ __forceinline__ Pack<T, 2> rounded_pair(const Pack<float, 2>& x) {
+  if constexpr (sizeof(T) == 2) {
+    return same_bits<Pack<T, 2>>(rounded<T>(x[0], x[1]));
+  } else {
+    return x;
+  }
+}
+
+// Transposes the 8 x 8 quarter of which each lane holds one word.
+__device__ __forceinline__ uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 template <typename T>
 __device__ __forceinline__ FragmentB ones() {
   const uint32_t word = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;

@@ -16,6 +16,9 @@ cudaStream_t current_stream(int device) {
   return static_cast<cudaStream_t>(stream);
 }
 
+// It is never launched.
+__global__ void marker_kernel() {}
+
 }  // namespace
 
 Launcher::Launcher(const Tensor& tensor)
@@ -33,6 +36,12 @@ int Launcher::most_shared_bytes() const {
 #else
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 #endif
+}
+
+int Launcher::architecture() const {
+  cudaFuncAttributes compiled;
+  check_cuda(cudaFuncGetAttributes(&compiled, marker_kernel));
+  return compiled.ptxVersion;
 }
 
 void Launcher::zero(void* memory, size_t bytes) const {

@@ -24,6 +24,10 @@ class Launcher {
   cudaStream_t stream() const { return stream_; }
   int attribute(cudaDeviceAttr name) const;
   int most_shared_bytes() const;
+
+  // What this GPU's code was compiled for, such as 80. It may be older than the GPU.
+  int architecture() const;
+
   // Waits for the stream.
   template <typename T>
   T read(const T* value) const {
@@ -53,12 +57,10 @@ class Launcher {
              const Parameter& argument) const {
     if (blocks > INT32_MAX) check_cuda(cudaErrorInvalidConfiguration);
     allow_shared(kernel, shared_bytes);
-    cudaFuncAttributes compiled;
-    check_cuda(cudaFuncGetAttributes(&compiled, kernel));
     cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{dim3(blocks), threads,  shared_bytes,
-                                    stream_,      &overlap, compiled.ptxVersion >= 90};
+                                    stream_,      &overlap, architecture() >= 90};
     check_cuda(cudaLaunchKernelEx(&config, kernel, argument));
   }
 

@@ -250,10 +250,42 @@ def _window_rows():
         "cubic_clamped": dict(terms=vectors, table_rows=47, span=25),
         "image_32": dict(terms=("table_q",), axes=2, table_rows=63, channels=32),
         "image_64": dict(terms=("table_q",), axes=2, table_rows=27, channels=64),
+        "cubic_spans": dict(terms=vectors, table_rows=47, span=34),  # by window, for three kernels
+        "cubic_long": dict(terms=vectors, table_rows=159, span=24),
+        "long_tables": dict(table_rows=700, span=300),
         # The general kernel takes over, with fewer tiles than the tensor cores have parts.
-        "narrow_clamped": dict(axes=1, channels=4, span=20),
+        "narrow_clamped": dict(axes=1, channels=4, span=40),
+        "six_axes": dict(axes=6, table_rows=47),
+        "bias_of_five_axes": dict(axes=5, terms=bias),
+        "bias_129": dict(terms=bias, table_rows=129, span=100),
+        **{f"tables_{channels}": dict(channels=channels) for channels in (96, 128)},
+        **{f"bias_{channels}": dict(channels=channels, terms=bias) for channels in (96, 128)},
+        **{
+            f"plain_{channels}": dict(channels=channels, terms=()) for channels in (7, 18, 128, 260)
+        },
     }.items():
         yield name, WINDOWS, dict(windows=mixed, heads=2) | changes
+    for channels in (8, 16, 18, 32):
+        changes = dict(windows=(700, 3, 300, 500), heads=1, channels=channels, terms=())
+        yield f"large_plain_{channels}", WINDOWS, changes
+    changes = dict(windows=(520, 40, 300), heads=2, channels=18, terms=(), borrowed=90)
+    yield "packed_patches", WINDOWS, changes, projection_slice
+    others = (5, 2, 0, 33, 90, 1, 0, 140, 1, 64, 0, 7)
+    for kind, terms in {"plain": (), "bias": bias, "tables": Sizes.terms}.items():
+        for name, changes in {
+            "cross": dict(key_windows=others),
+            "borrowed": dict(borrowed=11),
+            "cross_borrowed": dict(key_windows=others, borrowed=40),
+            "no_keys": dict(key_windows=(0,) * len(mixed)),
+            "no_queries": dict(windows=(0,) * len(others), key_windows=others),
+        }.items():
+            yield f"{name}_{kind}", WINDOWS, dict(windows=mixed, heads=2, terms=terms) | changes
+        for name, changes in {
+            "shared_heads": dict(heads=6, key_heads=2),
+            "wide_values": dict(heads=2, key_heads=1, channels=6, value_channels=24),
+            "narrow_values": dict(value_channels=3),
+        }.items():
+            yield f"{name}_{kind}", ATTENTION + WINDOWS, dict(terms=terms) | changes
     half_aligned = partial(misaligned, by=4)
     yield "cubic_half_aligned", WINDOWS, dict(windows=mixed, terms=vectors), half_aligned
     for axes, rows in ((1, 3), (2, 63), (3, 64), (3, 65), (4, 32), (9, 17), (2, 5000)):

@@ -1,5 +1,5 @@
 // window_attention backward. A thread takes whole windows and heads, and so owns their gradients.
-// It sums table gradients privately; the threads' sums are added in order.
+// It sums those of the tables and of borrowed keys privately; the threads' sums are added in order.
 #include "attention/window/cpu/window.h"
 
 namespace pointattn::attention::window {
@@ -32,7 +32,8 @@ struct Sums {
 template <typename A, typename Channels>
 class KeySums {
  public:
-  void reset(int64_t size, Channels channels) {
+  void reset(int64_t queries, int64_t size, Channels channels) {
+    queries_ = queries;
     size_ = size;
     channels_ = channels;
     sums_.reset(size * channels);
@@ -45,7 +46,7 @@ class KeySums {
   // Queries come in order, and their factors fill whole vectors.
   POINTATTN_INLINE void add(int64_t query, const A* factors, const A* vector) {
     constexpr int N = kLanes<A>;
-    if (query >= size_ - size_ % kHeld) return add_products<1>(factors, vector);
+    if (query >= queries_ - queries_ % kHeld) return add_products<1>(factors, vector);
     const int held = query % kHeld;
     for (int64_t j = 0, end = size_; j < end; j += N) {
       store<N>(&factors_[held * end + j], load<N>(factors + j));
@@ -76,7 +77,7 @@ class KeySums {
     });
   }
 
-  int64_t size_;
+  int64_t queries_, size_;
   Channels channels_;
   Sums<A> sums_;
   Buffer<A> factors_, vectors_;
@@ -107,14 +108,15 @@ class Backward {
     tables[kTableBias].carry();  // Its lines go straight to the totals.
   }
 
-  void take_window(int64_t begin, int64_t size, int64_t head) {
+  void take_window(const Extent& extent, int64_t head) {
     const Channels channels = window_.channels;
-    window_.enter(begin, size, head, /*with_value_columns=*/true);
+    const int64_t size = extent.keys;
+    window_.enter(extent, head, /*with_value_columns=*/true);
     logit_grads_.resize(std::max<size_t>(logit_grads_.size(), window_.stride));
-    for (auto* const sums : {&keys_, &values_}) sums->reset(size, channels);
-    for (int64_t i = 0; i < size; ++i) {
+    for (auto* const sums : {&keys_, &values_}) sums->reset(extent.queries, size, channels);
+    for (int64_t i = 0; i < extent.queries; ++i) {
       find_logit_grads(i);
-      pull_back(i);
+      pull_back(window_.member_of_query(i));
       keys_.add(i, logit_grads_.data(), window_.query.data());
       values_.add(i, window_.logits.data(), incoming_.data());
       if ((i + 1) % kPiece == 0) bias_grads_.clear(to_bias_sums());
@@ -127,10 +129,27 @@ class Backward {
     for (auto* const sums : {&keys_, &values_}) sums->finish();
     for (int64_t j = 0; j < size; ++j) {
       const int64_t first = (window_.points[j] * heads_ + head) * channels;
+      if (j < extent.borrowed) {
+        borrowed_.push_back(first);
+        for (auto* const sums : {&keys_, &values_}) {
+          borrowed_sums_.insert(borrowed_sums_.end(), (*sums)[j], (*sums)[j + 1]);
+        }
+        continue;
+      }
       window_.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
         store<N>(dk_ + first + d, load<N>(keys_[j] + d));
         store<N>(dv_ + first + d, load<N>(values_[j] + d));
       });
+    }
+  }
+
+  // Once all threads have written the gradients of their own keys.
+  void add_borrowed() const {
+    const A* terms = borrowed_sums_.data();
+    for (const int64_t first : borrowed_) {
+      for (T* const grad : {dk_ + first, dv_ + first}) {
+        for (int64_t d = 0; d < window_.channels; ++d) grad[d] = T(A(grad[d]) + *terms++);
+      }
     }
   }
 
@@ -140,13 +159,14 @@ class Backward {
   // Also leaves the weights in the window's logits.
   POINTATTN_INLINE void find_logit_grads(int64_t i) {
     const Window<T, Channels>& w = window_;
-    const int64_t point = w.points[i], first = w.head * w.channels;
+    const int64_t member = w.member_of_query(i), point = w.points[member],
+                  first = w.head * w.channels;
     const A* const stats = stats_ + 2 * (point * heads_ + w.head);
     A *const weights = window_.logits.data(), *const g = incoming_.data();
     A* const grads = logit_grads_.data();
     const int64_t ahead = w.look_ahead(i, dout_, out_, kHasRest<T> ? rest_ : out_);
     prefetch(stats_ + 2 * (ahead * heads_ + w.head), 2);
-    window_.find_logits(i);
+    window_.find_logits(member);
     exponentiate(weights, w.size, stats[0], normaliser(stats[1]));
     const A delta = sum_vectors<T>(0, w.channels, [&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {
       auto out = load<N>(out_[point] + first + d);
@@ -230,19 +250,27 @@ class Backward {
   Buffer<A> incoming_, logit_grads_;
   KeySums<A, Channels> keys_, values_;
   Lines<A> bias_grads_;
+  std::vector<int64_t> borrowed_;  // where each one's gradients begin
+  std::vector<A> borrowed_sums_;
   int64_t pairs_ = 0, pairs_per_carry_ = 2048;
 };
 
 template <typename T, typename Channels>
 void pull_back_all(const WindowProblem<T, Channels>& problem, const Params& params) {
+  if (problem.x.is_cross) {  // Some keys may have no queries.
+    for (const Tensor& grad : {*params.keys.dk, *params.keys.dv}) {
+      std::fill_n(output_data<T>(grad), grad.numel(), T(0));
+    }
+  }
   const Shares shares(problem.x);
   std::vector<Backward<T, Channels>> parts(shares.parts, {problem, params});
   parallel_parts(shares.parts, shares.parts, [&](int64_t part, int64_t, int64_t) {
-    shares.for_each(part, /*whole=*/true, [&](int64_t begin, int64_t size, int64_t head, auto...) {
-      parts[part].take_window(begin, size, head);
+    shares.for_each(part, /*whole=*/true, [&](const Extent& extent, int64_t head, auto...) {
+      parts[part].take_window(extent, head);
     });
     for (auto& sums : parts[part].tables) sums.carry();
   });
+  for (const auto& part : parts) part.add_borrowed();
   for (int t = 0; t < kTables; ++t) {
     if (!params.dterms.tables[t]) continue;
     const Scalars<T> out(params.dterms.tables[t]);

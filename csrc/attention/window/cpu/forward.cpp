@@ -14,13 +14,14 @@ void attend_all(const WindowProblem<T, Channels>& problem, const Params& params)
   const Shares shares(problem.x);
   parallel_parts(shares.parts, shares.parts, [&](int64_t part, int64_t, int64_t) {
     Window window(problem);
-    const auto attend = [&](int64_t begin, int64_t size, int64_t h, int64_t first, int64_t last) {
-      window.enter(begin, size, h, /*with_value_columns=*/false);
+    const auto attend = [&](const Extent& extent, int64_t h, int64_t first, int64_t last) {
+      const int64_t size = extent.keys;
+      window.enter(extent, h, /*with_value_columns=*/false);
       A* const weights = window.logits.data();
       for (int64_t i = first; i < last; ++i) {
         window.look_ahead(i);
-        window.find_logits(i);
-        const int64_t row = window.points[i] * heads + h;
+        window.find_logits(window.member_of_query(i));
+        const int64_t row = window.points[window.member_of_query(i)] * heads + h;
         const A highest = stats[2 * row] = highest_logit(weights, size);
         const A sum = stats[2 * row + 1] = exponentiate(weights, size, highest, A{1});
         window.each([&]<int N>(int64_t d) POINTATTN_INLINE_LAMBDA {

@@ -66,31 +66,47 @@ POINTATTN_INLINE void for_channels(Channels channels, F f) {
   }
 }
 
+// The positions of a window's queries, and those of its keys, the borrowed ones first.
+struct Extent {
+  int64_t first_query = -1, queries = 0, first_key = 0, keys = 0, borrowed = 0;
+
+  static Extent of(const WindowParams& x, int64_t w) {
+    const IndexView &ptr = x.of_queries.ptr.view, &key_ptr = x.of_keys.ptr.view;
+    const int64_t start = x.start.view[w];
+    return {ptr[w], ptr[w + 1] - ptr[w], start, key_ptr[w + 1] - start, key_ptr[w] - start};
+  }
+
+  double work() const { return queries * (keys + 8.0); }
+};
+
 // Cuts the sequence of all windows, heads and queries into parts of equal work.
 class Shares {
  public:
-  explicit Shares(const WindowParams& x) : ptr_(x.ptr.view), heads_(x.heads()) {
-    for (int64_t w = 0; w + 1 < ptr_.size; ++w) total_ += heads_ * work(ptr_[w + 1] - ptr_[w]);
+  explicit Shares(const WindowParams& x)
+      : x_(x), windows_(x.of_queries.ptr.view.size - 1), heads_(x.heads()) {
+    for (int64_t w = 0; w < windows_; ++w) total_ += heads_ * Extent::of(x, w).work();
     parts = count_parts(static_cast<int64_t>(std::min(total_ * x.channels(), 1e18)));
   }
 
-  // Calls f(begin, size, head, first, last) for the queries [first, last) of each window and head
-  // in a part. With `whole`, a window and head goes to the part in which it begins.
+  // Calls f(extent, head, first, last) for the queries [first, last) of each window and head in a
+  // part. With `whole`, a window and head goes to the part in which it begins.
   template <typename F>
   void for_each(int64_t part, bool whole, F f) const {
     const double low = total_ * part / parts;
     const double high = part + 1 < parts ? total_ * (part + 1) / parts : INFINITY;
     double before = 0;
-    for (int64_t w = 0; w + 1 < ptr_.size && before < high; ++w) {
-      const int64_t begin = ptr_[w], size = ptr_[w + 1] - begin;
+    for (int64_t w = 0; w < windows_ && before < high; ++w) {
+      const Extent extent = Extent::of(x_, w);
+      const int64_t size = extent.queries;
+      const double work = extent.work();
       if (size == 0) continue;
       const auto queries_before = [&](double cut) -> int64_t {
         if (cut <= before) return 0;
-        return whole || cut >= before + work(size) ? size : (cut - before) / work(size) * size;
+        return whole || cut >= before + work ? size : (cut - before) / work * size;
       };
-      for (int64_t h = 0; h < heads_; ++h, before += work(size)) {
+      for (int64_t h = 0; h < heads_; ++h, before += work) {
         const int64_t first = queries_before(low), last = queries_before(high);
-        if (first < last) f(begin, size, h, first, last);
+        if (first < last) f(extent, h, first, last);
       }
     }
   }
@@ -98,21 +114,20 @@ class Shares {
   int64_t parts;
 
  private:
-  static double work(int64_t size) { return size * (size + 8.0); }
-
-  IndexView ptr_;
-  int64_t heads_;
+  const WindowParams& x_;
+  int64_t windows_, heads_;
   double total_ = 0;
 };
 
-// One thread's copy of a window and head, and the logits of one of its queries.
+// One thread's copy of a window and head, and the logits of one of its queries. Its members are the
+// keys, followed by the queries unless those are among the keys.
 template <typename T, typename Channels>
 class Window {
   using A = Acc<T>;
   static constexpr int N = kLanes<T>;
 
  public:
-  // A head's features of the members, both by member and by channel.
+  // A head's features of the keys, both by member and by channel.
   struct Gathered {
     Buffer<A> rows, columns;
   };
@@ -127,8 +142,8 @@ class Window {
         v_(rows_of<T>(*problem.x.keys.v)),
         biases_(axes) {}
 
-  void enter(int64_t begin, int64_t new_size, int64_t new_head, bool with_value_columns) {
-    if (begin != begin_) list_members(begin, new_size);
+  void enter(const Extent& extent, int64_t new_head, bool with_value_columns) {
+    if (extent.first_query != extent_.first_query) list_members(extent);
     head = new_head;
     biases_.clear([](auto...) {});
     for (int t = 0; t < kTables; ++t) {
@@ -139,7 +154,9 @@ class Window {
     gather(v_, values, with_value_columns);
   }
 
-  // Both passes call this one copy, and so find the very same logits.
+  POINTATTN_INLINE int64_t member_of_query(int64_t query) const { return first_query_ + query; }
+
+  // Of the member i. Both passes call this one copy, and so find the very same logits.
   __attribute__((noinline, noclone)) void find_logits(int64_t i) {
     const A scale = static_cast<A>(problem_.x.scale);
     const T* const given = q_[points[i]] + head * channels;
@@ -176,11 +193,12 @@ class Window {
   // windows would otherwise wait for every row that they gather. Returns the point.
   template <typename... Others>
   POINTATTN_INLINE int64_t look_ahead(int64_t i, Others... others) const {
-    const WindowParams& x = problem_.x;
-    const int64_t point = x.order.view[std::min(begin_ + i + kPointsAhead, x.order.view.size - 1)];
-    for (const Rows<T> rows : {q_, k_, v_, others...}) {
-      prefetch(rows[point] + head * channels, channels);
-    }
+    const Partition& x = problem_.x.of_queries;
+    const int64_t point =
+        x.order.view[std::min(extent_.first_query + i + kPointsAhead, x.order.view.size - 1)];
+    for (const Rows<T> rows : {q_, others...}) prefetch(rows[point] + head * channels, channels);
+    if (problem_.x.is_cross) return point;
+    for (const Rows<T> rows : {k_, v_}) prefetch(rows[point] + head * channels, channels);
     if (x.coords) {
       x.coords->view.visit([&](auto* coords) { prefetch(coords + point * axes, axes); });
     }
@@ -191,7 +209,7 @@ class Window {
     return coords_[axis * stride + i];
   }
 
-  // Overwrites one axis of `slots` with those of query i, and returns it.
+  // Overwrites one axis of `slots` with those of the member i, and returns it.
   POINTATTN_INLINE const int* find_slots(int a, int64_t i) {
     using Lanes = Vector<int, N>;
     const int rows = problem_.x.rows;
@@ -271,8 +289,8 @@ class Window {
 
   const Channels channels;
   const int axes;
-  int64_t size = 0, stride = 0, head = 0;
-  std::array<const A*, kTables> tables;  // this head's, or null
+  int64_t size = 0, stride = 0, head = 0;  // the size counts the keys
+  std::array<const A*, kTables> tables;    // this head's, or null
   std::vector<int64_t> points;
   Gathered keys, values;
   Buffer<A> query, logits;  // the query includes the scale
@@ -299,19 +317,21 @@ class Window {
     return total;
   }
 
-  void list_members(int64_t begin, int64_t new_size) {
-    const WindowParams& x = problem_.x;
-    begin_ = begin;
-    size = new_size;
-    stride = (ceil_div(size, N) | 1) * N;  // keeps the columns in different sets of the cache
-    grow(points, size);
+  void list_members(const Extent& extent) {
+    extent_ = extent;
+    size = extent.keys;
+    first_query_ = problem_.x.is_cross ? size : extent.borrowed;
+    const int64_t members = first_query_ + extent.queries;
+    stride = (ceil_div(members, N) | 1) * N;  // keeps the columns in different sets of the cache
+    grow(points, members);
     grow(logits, stride);
     grow(slots, axes * stride);
     grow(coords_, axes * stride);
     grow(offsets_, axes * stride);
     are_near_ = true;
-    for (int64_t j = 0; j < size; ++j) {
-      points[j] = x.order.view[begin + j];
+    for (int64_t j = 0; j < members; ++j) {
+      const Partition& x = j < size ? problem_.x.of_keys : problem_.x.of_queries;
+      points[j] = x.order.view[j < size ? extent.first_key + j : extent.first_query + j - size];
       for (int a = 0; a < axes; ++a) {
         const int64_t value = coords_[a * stride + j] = x.coords->view[points[j] * axes + a];
         const int offset = row_of_pair(value, coords_[a * stride], 2 * kFar + 1) - kFar;
@@ -343,7 +363,8 @@ class Window {
   const WindowProblem<T, Channels>& problem_;
   Rows<T> q_, k_, v_;
   Lines<A> biases_;
-  int64_t begin_ = -1;
+  Extent extent_;
+  int64_t first_query_ = 0;      // among the members
   std::vector<int64_t> coords_;  // by axis and member
   Buffer<int> offsets_;          // the same, from the first member
   bool are_near_ = true;

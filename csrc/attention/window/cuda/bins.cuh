@@ -38,9 +38,8 @@ class Bins {
                                              column(threadIdx.x % kLanes, thread() / kLanes)))),
         sums_(view.sums_of(part, head)) {}
 
-  // Once, for the sums and the histograms. Each tile leaves the latter clear.
+  // Once: each tile leaves the histograms clear.
   __device__ __forceinline__ void clear() const {
-    view_.sums.clear(sums_, thread(), kWarpGroupThreads);
     const int packs = Traits::axes(view_) * view_.sums.rows * kHistograms * kWarpGroupPoints / 4;
     for (int i = thread(); i < packs; i += kWarpGroupThreads)
       reinterpret_cast<uint4*>(bins_)[i] = {};

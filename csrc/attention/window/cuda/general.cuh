@@ -1,10 +1,13 @@
-// A pass of window_attention for any type and size, in the layout of view.cuh.
+// A pass of window_attention for any type and size, in the layout of sweep.cuh. After a tuned
+// kernel it takes only the rows that were left.
 // Block:  a tile of one head. It writes one slice of the channels, though logits take all slices.
-// Team:   one own position; it takes the others one by one.
+// Team:   one own position; it takes the others one by one. Where few rows are left, the teams of
+//         a warp share one.
 // Thread: a pack of channels in each slice. The first lanes of a team also take an axis each.
 // Shared: the head's vector tables, if they are small. For table gradients, each team's histograms
 //         over the table rows, of logit gradients and of weights; their product with the own
-//         vectors is added to the part's sums after each tile. Large histograms lie in `spill`.
+//         vectors is added to the part's sums after each tile. Large histograms lie in `spill`,
+//         or else each pair adds to the sums itself, which small windows make cheaper.
 #pragma once
 
 #include "attention/window/cuda/sweep.cuh"
@@ -12,6 +15,7 @@
 namespace pointattn::attention::window {
 
 constexpr int kTeamThreads = 256;
+constexpr int kFewRows = 32;  // for each part
 
 template <typename A>
 struct Teams {
@@ -19,14 +23,16 @@ struct Teams {
   int histograms;  // a team has 0, 1 or 2
   int stride;      // from one to the next
   int staged;      // elements of each vector table in shared memory, or 0
+  bool has_packs;  // whether rows are whole, aligned packs; with tables they always are
   A* spill;
 
   __host__ __device__ int count() const { return kTeamThreads / lanes; }
   __host__ __device__ int64_t bins() const { return int64_t{histograms} * count() * stride; }
 
-  // Elements of shared memory before the histograms: the tables, and the own vectors.
+  // Elements of shared memory before the histograms: the tables, the own vectors, and a pack of
+  // flags.
   __host__ __device__ int before_bins() const {
-    return kVectorTables * staged + histograms * kTeamThreads * kSumWidth<A>;
+    return kVectorTables * staged + (histograms * kTeamThreads + 1) * kSumWidth<A>;
   }
 };
 
@@ -36,6 +42,7 @@ class GeneralSweep {
   using Vector = Channels<T>;
   static constexpr int V = kSumWidth<T>;
   static constexpr bool kOwnsKeys = pass == Pass::keys;
+  static constexpr Table kOwnTable = kOwnsKeys ? kTableK : kTableQ;
 
  public:
   __device__ GeneralSweep(const WindowView<T>& view, const Teams<A>& teams, A* shared)
@@ -47,30 +54,32 @@ class GeneralSweep {
         head_(blockIdx.x / teams.slices % view.heads),
         part_(blockIdx.x / teams.slices / view.heads),
         column_((slice_ * teams.lanes + lane_) * V),
+        sharers_(view.kind != Kind::none && *view.left_count <= kFewRows * view.parts
+                     ? kWarp / teams.lanes
+                     : 1),
         tables_(shared),
         bins_(teams.spill ? teams.spill + blockIdx.x * teams.bins()
                           : shared + teams.before_bins()) {}
 
+  // The block looks at as many rows as it has threads, and then takes the tiles with any left.
   __device__ __forceinline__ void run() {
-    if (keeps_histograms()) clear_sums();
-    stage_tables();
-    const int count = teams_.count();
-    for (int64_t tile = part_; tile * count < view_.points; tile += view_.parts) {
-      if (keeps_histograms()) {
-        __syncthreads();
-        for (int64_t i = threadIdx.x; i < teams_.bins(); i += kTeamThreads) bins_[i] = 0;
-        __syncthreads();
+    unsigned& busy_tiles = reinterpret_cast<unsigned&>(tables_[teams_.before_bins() - 1]);
+    const int rows = teams_.count() / sharers_, tiles = kTeamThreads / rows;
+    bool has_tables = false;
+    for (int64_t tile = part_; tile * rows < own().count; tile += tiles * int64_t{view_.parts}) {
+      const auto first_of = [&](int later) { return (tile + later * int64_t{view_.parts}) * rows; };
+      __syncthreads();
+      if (threadIdx.x == 0) busy_tiles = 0;
+      __syncthreads();
+      const int later = threadIdx.x / rows;
+      if (left_of(first_of(later) + threadIdx.x % rows) != Left::nothing) {
+        atomicOr(&busy_tiles, 1u << later);
       }
-      const int64_t position = tile * count + team_;
-      own_ = view_.members[min(position, int64_t{view_.points} - 1)];
-      if (position >= view_.points) own_.end = own_.begin;
-      held_ = read(own_.point, column_ < view_.channels ? column_ : 0, !kOwnsKeys);
-      if constexpr (pass == Pass::forward) {
-        attend();
-      } else {
-        pull_back(position);
+      __syncthreads();
+      for (unsigned busy = busy_tiles; busy; busy &= busy - 1) {
+        if (!std::exchange(has_tables, true)) stage_tables();
+        take_row(first_of(__ffs(busy) - 1) + team_ / sharers_);
       }
-      if (keeps_histograms()) add_table_grads();
     }
   }
 
@@ -87,6 +96,36 @@ class GeneralSweep {
     Vector summand, dout;  // this thread's channels of what goes into out, dq or dk, and into dv
   };
 
+  __device__ __forceinline__ const Positions& own() const { return view_.own(pass); }
+  __device__ __forceinline__ const Positions& others() const { return view_.others(pass); }
+
+  __device__ __forceinline__ Left left_of(int64_t position) const {
+    if (position >= own().count) return Left::nothing;
+    if (view_.kind == Kind::none || own().members[position].is_left()) return Left::result_and_sums;
+    return own().left[int64_t{head_} * own().count + position];
+  }
+
+  __device__ __forceinline__ void take_row(int64_t position) {
+    own_ = own().members[min(position, int64_t{own().count} - 1)];
+    left_ = left_of(position);
+    if (left_ == Left::nothing) own_.end = own_.begin;
+    const int64_t size = own_.end - own_.begin, sharer = team_ & (sharers_ - 1);
+    const int bits = __popc(sharers_ - 1);
+    own_.end = own_.begin + (size * (sharer + 1) >> bits), own_.begin += size * sharer >> bits;
+    if (keeps_histograms()) {
+      __syncthreads();
+      for (int64_t i = threadIdx.x; i < teams_.bins(); i += kTeamThreads) bins_[i] = 0;
+      __syncthreads();
+    }
+    held_ = read(own_.point, column_ < view_.channels ? column_ : 0, !kOwnsKeys);
+    if constexpr (pass == Pass::forward) {
+      attend();
+    } else {
+      pull_back(position);
+    }
+    if (keeps_histograms()) add_table_grads();
+  }
+
   __device__ __forceinline__ bool keeps_histograms() const {
     return pass != Pass::forward && teams_.histograms > 0;
   }
@@ -97,8 +136,25 @@ class GeneralSweep {
 
   // A function from a tensor's rows to this pack of them.
   __device__ __forceinline__ auto pack_at(int point, int column) const {
-    return
-        [=, this](Rows<T> x) { return widen(load<V>(x[point] + head_ * view_.channels + column)); };
+    return [=, this](Rows<T> x) {
+      const T* const source = x[point] + head_ * view_.channels + column;
+      if (teams_.has_packs) return widen(load<V>(source));
+      Vector pack = {};
+#pragma unroll
+      for (int c = 0; c < V; ++c) {
+        if (column + c < view_.channels) pack[c] = source[c];
+      }
+      return pack;
+    };
+  }
+
+  __device__ __forceinline__ void write(T* rows, const Vector& pack) const {
+    T* const target = rows + view_.row_of(own_.point, head_) * view_.channels + column_;
+    if (teams_.has_packs) return store(target, pack);
+#pragma unroll
+    for (int c = 0; c < V; ++c) {
+      if (column_ + c < view_.channels) target[c] = static_cast<T>(pack[c]);
+    }
   }
 
   __device__ __forceinline__ Features read(int point, int column, bool is_query) const {
@@ -182,22 +238,23 @@ class GeneralSweep {
     }
   }
 
-  // Calls take(pair) for each other, and carry() after each piece of them. The teams of a warp stay
-  // in step. The next other and its coordinate are on their way meanwhile.
+  // Calls take(pair, whether it counts) for each other, and carry() after each piece of them. The
+  // teams of a warp stay in step. The next other and its coordinate are on their way meanwhile.
   template <typename Take, typename Carry>
   __device__ __forceinline__ void for_pairs(Take take, Carry carry) const {
     const int size = own_.end - own_.begin;
     const int longest =
         reduce_lanes(size, teams_.lanes, kWarp, [](int a, int b) { return max(a, b); });
+    if (longest == 0) return;
     const auto point_at = [&](unsigned j) {
-      return view_.members[own_.begin + (j < size ? j : 0)].point;
+      return others().members[j < size ? own_.begin + j : 0].point;
     };
-    const auto coordinate = [&](int point) {
-      return lane_ < view_.axes ? view_.coords[int64_t{point} * view_.axes + lane_] : 0;
+    const auto coordinate = [&](const Positions& side, int point) {
+      return lane_ < view_.axes ? side.coords[int64_t{point} * view_.axes + lane_] : 0;
     };
     int other = point_at(0), next = point_at(1);
-    int64_t there = coordinate(other);
-    const int64_t here = coordinate(own_.point);
+    int64_t there = coordinate(others(), other);
+    const int64_t here = coordinate(own(), own_.point);
 #pragma unroll 1
     for (unsigned j = 0; j < longest; ++j) {
       const int row =
@@ -205,11 +262,11 @@ class GeneralSweep {
       Pair pair{static_cast<int>(own_.begin + j),
                 lane_ < view_.axes ? lane_ * view_.rows + row : 0};
       const int after_next = point_at(j + 2);
-      there = coordinate(next);
+      there = coordinate(others(), next);
       complete(pair, other);
       other = next;
       next = after_next;
-      if (j < size) take(pair);
+      take(pair, j < size);
       if ((j + 1) % kPiece == 0) carry();
     }
     carry();
@@ -219,35 +276,36 @@ class GeneralSweep {
   template <typename Value>
   __device__ __forceinline__ Softmax<A> average(Value value) const {
     Softmax<A> whole, piece;
-    for_pairs([&](const Pair& pair) { piece.add(pair.logit, value(pair)); },
-              [&] {
-                whole.add(piece.highest, piece.mean(), piece.sum);
-                piece = {};
-              });
+    for_pairs(
+        [&](const Pair& pair, bool counts) {
+          if (counts) piece.add(pair.logit, value(pair));
+        },
+        [&] {
+          whole.add(piece.highest, piece.mean(), piece.sum);
+          piece = {};
+        });
+    whole.merge_groups(teams_.lanes, sharers_ * teams_.lanes);
     return whole;
   }
 
   __device__ __forceinline__ bool writes() const {
-    return own_.begin < own_.end && column_ < view_.channels;
-  }
-
-  __device__ __forceinline__ int64_t output() const {
-    return view_.row_of(own_.point, head_) * view_.channels + column_;
+    return left_ != Left::nothing && (team_ & (sharers_ - 1)) == 0 && column_ < view_.channels;
   }
 
   __device__ __forceinline__ void attend() const {
     const Softmax<A> softmax = average([](const Pair& pair) { return pair.summand; });
     if (!writes()) return;
     const Vector mean = softmax.mean();
-    store(view_.result(pass) + output(), mean);
+    write(view_.result(pass), mean);
     if constexpr (kHasRest<T>) {
-      if (view_.rest) store(view_.rest + output(), rest_of<T>(mean));
+      if (view_.rest) write(view_.rest, rest_of<T>(mean));
     }
     if (column_ == 0) view_.queries.stats[view_.row_of(own_.point, head_)] = softmax.stats();
   }
 
   __device__ __forceinline__ Summary<A> summarise() const {
-    if (sizeof(T) == 2 && view_.declined) {
+    const bool is_redone = left_ != Left::nothing && !own_.is_left();
+    if (sizeof(T) == 2 && view_.kind == Kind::tables && __any_sync(kAllLanes, is_redone)) {
       // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
       const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
       return {softmax.highest, normaliser(softmax.sum), softmax.mean()[0]};
@@ -264,18 +322,23 @@ class GeneralSweep {
   }
 
   __device__ __forceinline__ void pull_back(int64_t position) const {
-    Summary<A>* const summaries = view_.summaries + int64_t{head_} * view_.points;
+    Summary<A>* const summaries = view_.summaries_of(head_);
     Summary<A> query = kOwnsKeys ? Summary<A>{} : summarise();
     if (!kOwnsKeys && writes() && column_ == 0) summaries[position] = query;
 
     Vector result = {}, dv = {}, result_piece = {}, dv_piece = {};
-    const auto take = [&](const Pair& pair) {
-      if (kOwnsKeys) query = summaries[pair.position];
+    const bool has_sums = view_.sums.size > 0 && left_ == Left::result_and_sums;
+    const auto take = [&](const Pair& pair, bool counts) {
+      if (kOwnsKeys && counts) query = summaries[pair.position];
       const A weight = query.weight(pair.logit);
       const A logit_grad = softmax_grad(weight, pair.weight_grad, query.delta);
+      if (view_.sums.size > 0 && !keeps_histograms()) {
+        add_pair(pair.slot, weight, logit_grad, counts && has_sums);
+      }
+      if (!counts) return;
       result_piece = result_piece + pair.summand * logit_grad;
       dv_piece = dv_piece + pair.dout * weight;
-      if (lane_ >= view_.axes) return;
+      if (lane_ >= view_.axes || !has_sums) return;
       if (teams_.histograms > 0) histogram(0, team_)[pair.slot] += logit_grad;
       if (teams_.histograms > 1) histogram(1, team_)[pair.slot] += weight;
     };
@@ -284,35 +347,41 @@ class GeneralSweep {
       dv = dv + dv_piece;
       result_piece = dv_piece = {};
     });
+    result = add_across_lanes(result, teams_.lanes, sharers_ * teams_.lanes);
+    if (kOwnsKeys) dv = add_across_lanes(dv, teams_.lanes, sharers_ * teams_.lanes);
     if (!writes()) return;
-    store(view_.result(pass) + output(), kOwnsKeys ? result : result * view_.scale);
-    if (kOwnsKeys) store(view_.dv + output(), dv);
+    write(view_.result(pass), kOwnsKeys ? result : result * view_.scale);
+    if (kOwnsKeys) write(view_.dv, dv);
   }
 
   // The thread's pack of a row of a table's sums; the very first thread of a team has the bias.
-  __device__ __forceinline__ A* sum_of(int table, int slot) const {
+  __device__ __forceinline__ A* sum_of(int table, int axis, int slot) const {
     if (!view_.sums.wants(table) || column_ >= (table == kTableBias ? 1 : view_.channels))
       return nullptr;
-    const int64_t row = slot / view_.rows * int64_t{view_.sums.rows} + slot % view_.rows;
+    const int64_t row = axis * int64_t{view_.sums.rows - view_.rows} + view_.sums.margin + slot;
     return view_.sums_of(part_, head_) + view_.sums.starts[table] +
            (table == kTableBias ? row : row * view_.sums.channels + column_);
   }
 
-  __device__ __forceinline__ void clear_sums() const {
-    for (int slot = team_; slot < view_.table_rows; slot += teams_.count()) {
-#pragma unroll
-      for (int t = 0; t < kVectorTables; ++t) {
-        if (A* const sum = sum_of(t, slot)) *reinterpret_cast<Vector*>(sum) = {};
-      }
-      if (A* const sum = sum_of(kTableBias, slot)) *sum = 0;
+  // Without histograms. The whole warp calls this.
+  __device__ __forceinline__ void add_pair(int own_slot, A weight, A logit_grad, bool adds) const {
+#pragma unroll 1
+    for (int a = 0; a < view_.axes; ++a) {
+      const int slot = __shfl_sync(kAllLanes, own_slot, a, teams_.lanes);
+      if (!adds) continue;
+      if (A* const sum = sum_of(kOwnTable, a, slot)) atomic_add(sum, held_.x * logit_grad);
+      if (kOwnsKeys) continue;
+      if (A* const sum = sum_of(kTableV, a, slot)) atomic_add(sum, held_.y * weight);
+      if (A* const sum = sum_of(kTableBias, a, slot)) atomicAdd(sum, logit_grad);
     }
   }
 
   // Here a team takes table rows.
   __device__ __forceinline__ void add_table_grads() const {
     Vector* const factors = reinterpret_cast<Vector*>(tables_ + kVectorTables * teams_.staged);
-    factors[threadIdx.x] = writes() ? held_.x : Vector{};
-    if (teams_.histograms > 1) factors[kTeamThreads + threadIdx.x] = writes() ? held_.y : Vector{};
+    const bool adds = column_ < view_.channels && left_ == Left::result_and_sums;
+    factors[threadIdx.x] = adds ? held_.x : Vector{};
+    if (teams_.histograms > 1) factors[kTeamThreads + threadIdx.x] = adds ? held_.y : Vector{};
     __syncthreads();
     if (column_ >= view_.channels) return;
     for (int slot = team_; slot < view_.table_rows; slot += teams_.count()) {
@@ -325,10 +394,11 @@ class GeneralSweep {
           sum = sum + factors[which * kTeamThreads + i] * *bin;
           total += *bin;
         }
-        A* const target =
-            which ? sum_of(kTableV, slot) : sum_of(kOwnsKeys ? kTableK : kTableQ, slot);
+        const int axis = slot / view_.rows;
+        A* const target = which ? sum_of(kTableV, axis, slot) : sum_of(kOwnTable, axis, slot);
         if (target) atomic_add(target, sum);  // which need not be waited for
-        if (A* const bias = sum_of(kTableBias, slot); bias && which == 0) atomicAdd(bias, total);
+        if (A* const bias = sum_of(kTableBias, axis, slot); bias && which == 0)
+          atomicAdd(bias, total);
       }
     }
   }
@@ -336,16 +406,18 @@ class GeneralSweep {
   const WindowView<T>& view_;
   const Teams<A>& teams_;
   const int lane_, team_, slice_, head_, part_, column_;
+  const int sharers_;  // the teams that take one row
   A *const tables_, *const bins_;
   Member own_;
+  Left left_;
   Features held_;  // of the own position, in this block's slice
 };
 
 template <typename T, Pass pass>
 __global__ void __launch_bounds__(kTeamThreads)
-    window_general_kernel(WindowView<T> view, Teams<Acc<T>> teams) {
+    window_general_kernel(const __grid_constant__ WindowView<T> view, Teams<Acc<T>> teams) {
   extern __shared__ uint4 shared[];
-  if (view.declined && !*view.declined) return;
+  if (view.kind != Kind::none && *view.left_count == 0) return;
   GeneralSweep<T, pass>(view, teams, reinterpret_cast<Acc<T>*>(shared)).run();
 }
 

@@ -1,4 +1,4 @@
-// A pass of window_attention in float32 for the common sizes, in the layout of view.cuh.
+// A pass of window_attention in float32 for the common sizes, in the layout of sweep.cuh.
 // Block:  one head, whose tables are in shared memory. Reading them bounds its speed.
 // Warp group: a part. It claims tiles of 32 own positions; its table gradients are in bins.cuh.
 // Team:   one own position. It takes the others one by one, and each of its lanes locates one.
@@ -42,7 +42,7 @@ class LookupSweep {
         tables_(reinterpret_cast<Vector*>(shared + bias_size(view)) + threadIdx.x % kSlots),
         xs_(kOwnsKeys ? view.queries.q : view.keys.k, offset_),
         ys_(kOwnsKeys ? view.queries.dout : view.keys.v, offset_),
-        summaries_(view.summaries + int64_t{head_} * view.points),
+        summaries_(view.summaries_of(head_)),
         bins_(view,
               shared + table_size(view) +
                   threadIdx.x / kWarpGroupThreads * Bins<Traits, pass>::size(view),
@@ -60,7 +60,7 @@ class LookupSweep {
     // Without table gradients, each warp goes its own way, and its tiles are shorter.
     const unsigned gangs = has_sums() ? 1 : kLanes, length = kWarpGroupPoints / gangs;
     const unsigned thread = threadIdx.x % (length * kLanes), team = thread / kLanes;
-    const unsigned tiles = (view_.points - 1) / length + 1, dealt = view_.parts * gangs;
+    const unsigned tiles = (view_.own(pass).count - 1) / length + 1, dealt = view_.parts * gangs;
     unsigned tile = part_ * gangs + threadIdx.x % kWarpGroupThreads / (length * kLanes);
     unsigned next_tile = tile + dealt;
     own_ = locate(tile * length + team);
@@ -68,8 +68,8 @@ class LookupSweep {
       unsigned claimed = thread == 0 ? view_.template claim<pass>(head_, next_tile, dealt) : 0;
       const unsigned position = tile * length + team;
       const Member next = locate(min(next_tile, tiles) * length + team);
-      site_ = view_.sites[own_.end > 0 ? position : 0];
-      located_ = view_.sites[other(lane_ % kBatch)];
+      site_ = view_.own(pass).sites[own_.end > 0 ? position : 0];
+      located_ = view_.others(pass).sites[other(lane_ % kBatch)];
       x_ = kOwnsKeys ? read(view_.keys.k) : scaled(read(view_.queries.q));
       if constexpr (pass == Pass::forward) {
         attend(next);
@@ -97,7 +97,9 @@ class LookupSweep {
   };
 
   __device__ __forceinline__ Member locate(unsigned position) const {
-    return position < view_.points ? view_.members[position] : Member{0, 0, 0};
+    const Positions& own = view_.own(pass);
+    const Member member = position < own.count ? own.members[position] : Member{};
+    return member.is_left() ? Member{} : member;
   }
 
   // Of the table, on this lane's axis.
@@ -215,7 +217,7 @@ class LookupSweep {
   template <typename Take>
   __device__ __forceinline__ void for_others(unsigned first, unsigned last, Take take) {
     const unsigned size = own_.end - own_.begin;
-    if (first > 0) located_ = view_.sites[other(first + lane_ % kBatch)];
+    if (first > 0) located_ = view_.others(pass).sites[other(first + lane_ % kBatch)];
     uint32_t rows = rows_of(located_);
     int point = located_.point;
     Other others[2] = {fetch(point, rows, first, 0)};
@@ -227,7 +229,7 @@ class LookupSweep {
       return batch + u + 1 < last;
     };
     const auto take_batch = [&]<int... u>(unsigned batch, std::integer_sequence<int, u...>) {
-      located_ = view_.sites[other(batch + kBatch + lane_ % kBatch)];
+      located_ = view_.others(pass).sites[other(batch + kBatch + lane_ % kBatch)];
       return (step.template operator()<u>(batch) && ...);
     };
 #pragma unroll 1
@@ -318,10 +320,7 @@ __global__ void __launch_bounds__(kMostLookupThreads, 1)
     window_lookup_kernel(const __grid_constant__ WindowView<float> view) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
-  if (*view.declined) return;
   LookupSweep<Traits, pass>(view, reinterpret_cast<float*>(shared)).run();
-#else
-  *view.declined = 1;
 #endif
 }
 

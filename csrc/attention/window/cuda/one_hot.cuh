@@ -1,6 +1,6 @@
-// Columns that stand for the values of a point's coordinates. Each axis has L / 2 of them, and the
-// axes lie side by side. A point's one-hot form has a 1 in the column of its value on each axis. It
-// is never stored: one comparison writes two of its elements straight into a fragment.
+// Columns that stand for the values of a point's coordinates. Each axis has kValues of them, and
+// the axes lie side by side. A point's one-hot form has a 1 in the column of its value on each
+// axis. It is never stored: one comparison writes two of its elements straight into a fragment.
 //
 // A table is ordered by line instead, and the line of a value depends on the point that looks. So
 // going from one order to the other shifts each row by its own amount.
@@ -32,8 +32,8 @@ __device__ __forceinline__ Pack<uint32_t, 4> shifted(const uint32_t (&words)[N],
 
 template <typename Traits>
 class OneHot {
-  static constexpr int kOfAxis = Traits::kRows / 2;  // columns
-  static constexpr uint32_t kBoth = 0x10001;         // puts a number into both halves of a word
+  static constexpr int kOfAxis = Traits::kValues;  // columns
+  static constexpr uint32_t kBoth = 0x10001;       // puts a number into both halves of a word
 
  public:
   // The columns in eights, which is what one tensor-core instruction takes, and in sixteens.
@@ -43,18 +43,22 @@ class OneHot {
   // A coordinate is kept as the float16 with the bits kZero + value, and as 0 on an absent axis.
   static constexpr uint32_t kZero = 0x4000;
 
-  // Stores a row's products by value, and returns the lane's share. Four lanes hold the row, each
+  // Stores a row's products by value. Four lanes hold the row, each
   // with every fourth line, and the value 0 lies at `first_line`. A shift by a multiple of four
   // lines stays within a lane; the remainder only changes which lane's place it stores to. So eight
-  // columns hold their values in the order 0 4 1 5 2 6 3 7.
-  __device__ __forceinline__ static Pack<uint32_t, 4> store_by_value(
-      const uint32_t (&lines)[kOfAxis / 4], int axis, int first_line, void* row) {
+  // columns hold their values in the order 0 4 1 5 2 6 3 7. Infinite terms of logits become NaN,
+  // since an overflow to -inf would pass for a mask.
+  template <bool kAreOfLogits>
+  __device__ __forceinline__ static void store_by_value(const uint32_t (&lines)[kOfAxis / 4],
+                                                        int axis, int first_line, void* row) {
     const int apart = first_line - threadIdx.x % 4;
     const Pack<uint32_t, 4> values = shifted(lines, (apart + 3) >> 2);
     uint32_t* const target = static_cast<uint32_t*>(row) + axis * kOfAxis / 2 + (-apart & 3);
 #pragma unroll
-    for (int w = 0; w < kOfAxis / 8; ++w) target[4 * w] = values[w];
-    return values;
+    for (int w = 0; w < kOfAxis / 8; ++w) {
+      const __half2 two = same_bits<__half2>(values[w]);
+      target[4 * w] = kAreOfLogits ? same_bits<uint32_t>(__hfma2(two, __half2{}, two)) : values[w];
+    }
   }
 
   // Fragment b of the one-hot coordinates of the rows from `first` on, in the order of the

@@ -1,9 +1,10 @@
-// Launches a pass: in a tuned kernel if its sizes suit one, then in the general kernel unless
-// that has done it, and last the sum of the parts' table gradients.
+// Launches a pass: the call's kernels with tables, the general kernel for what is left, and last
+// the sum of the parts' table gradients.
 #pragma once
 
 #include "attention/window/cuda/general.cuh"
 #include "attention/window/cuda/tuned.cuh"
+#include "core/arena.h"
 
 namespace pointattn::attention::window {
 
@@ -12,6 +13,9 @@ constexpr int64_t kScratchBudget = 32 << 20;
 
 // Without table gradients a part of the general kernel is cheap, and more even out the work.
 constexpr int kWavesWithoutSums = 8;
+
+// A pair's atomics cost as much as this many rows of a point's histogram.
+constexpr int kRowsPerAtomic = 8;
 
 constexpr int kSummedTogether = 16;
 
@@ -28,13 +32,19 @@ __global__ void add_parts_kernel(const __grid_constant__ WindowView<T> view, Tab
   const int width = table == kTableBias ? 1 : view.channels;
   const int pitch = table == kTableBias ? 1 : view.sums.channels;
   const int64_t index = element - view.sums.starts[table], line = index / pitch;
-  const int64_t channel = index % pitch, row = line % view.sums.rows, axis = line / view.sums.rows;
-  const bool exists = channel < width && row < view.rows && axis < view.axes;
+  const int64_t channel = index % pitch, axis = line / view.sums.rows;
+  const int row = line % view.sums.rows - view.sums.margin;
+  const bool exists = channel < width && row >= 0 && row < view.rows && axis < view.axes;
 
+  // The first and the last row also take the clamped ones beyond them.
+  const int reach = view.kind == Kind::tables ? *view.most_values - 1 : 0,
+            middle = (view.rows - 1) / 2;
+  const int before = row == 0 ? max(reach - middle, 0) : 0;
+  const int lines = before + 1 + (row + 1 == view.rows ? max(middle + reach - row, 0) : 0);
   Acc<T> sum = 0;
 #pragma unroll 8
-  for (int part = threadIdx.y; part < view.parts && exists; part += kSummedTogether) {
-    sum += view.sums_of(part, head)[element];
+  for (int i = threadIdx.y; i < view.parts * lines && exists; i += kSummedTogether) {
+    sum += view.sums_of(i / lines, head)[element + (i % lines - before) * pitch];
   }
   of_warp[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
@@ -52,7 +62,12 @@ __global__ void add_parts_kernel(const __grid_constant__ WindowView<T> view, Tab
 template <Pass pass, typename T>
 PartSums<Acc<T>> plan_sums(const WindowView<T>& view, const TermTensors& dterms) {
   PartSums<Acc<T>> sums = {};
-  sums.rows = static_cast<int>(ceil_div(view.rows, kFragment) * kFragment);
+  int rows = view.rows;
+  if (const int middle = (rows - 1) / 2; view.kind == Kind::tables) {
+    sums.margin = std::max(kMostValues - 1 - middle, 0);
+    rows = sums.margin + std::max(rows, middle + kMostValues);
+  }
+  sums.rows = static_cast<int>(ceil_div(rows, kFragment) * kFragment);
   sums.channels = std::max(tuned_channels(view.channels), view.channels);
   for (int t = 0; t < kTables; ++t) {
     const bool wanted = dterms.tables[t] && (t == kTableK) == (pass == Pass::keys);
@@ -65,11 +80,16 @@ PartSums<Acc<T>> plan_sums(const WindowView<T>& view, const TermTensors& dterms)
 
 template <typename T>
 Teams<Acc<T>> plan_teams(const Launcher& launch, const WindowView<T>& view, int histograms) {
-  const int packs = view.channels / kSumWidth<T>, lanes = lanes_for(std::max(packs, view.axes));
+  const int packs = static_cast<int>(ceil_div(view.channels, kSumWidth<T>));
+  const int lanes = lanes_for(std::max(packs, view.axes));
   const int64_t table = view.has_vector_tables() ? int64_t{view.table_rows} * view.channels : 0;
   const bool fits = kVectorTables * table * sizeof(Acc<T>) <= launch.most_shared_bytes() / 2;
-  return {lanes, static_cast<int>(ceil_div(packs, lanes)), histograms, view.table_rows | 1,
-          fits ? static_cast<int>(table) : 0};
+  return {lanes,
+          static_cast<int>(ceil_div(packs, lanes)),
+          histograms,
+          view.table_rows | 1,
+          fits ? static_cast<int>(table) : 0,
+          view.template has_packs<kSumWidth<T>>()};
 }
 
 template <Pass pass, typename T>
@@ -80,43 +100,44 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
   const bool with_sums = view.sums.size > 0;
 
   Teams<A> teams = plan_teams(launch, view, with_sums + view.sums.wants(kTableV));
+  if (!view.is_ordered && view.mean_size() * kRowsPerAtomic < view.rows) teams.histograms = 0;
+  const bool spills = (teams.before_bins() + teams.bins()) * sizeof(A) > launch.most_shared_bytes();
   const int64_t histogram_bytes = teams.bins() * sizeof(A),
                 per_part = int64_t{view.heads} * teams.slices;
-  const int64_t fixed_bytes = teams.before_bins() * sizeof(A);
-  const bool spills = fixed_bytes + histogram_bytes > launch.most_shared_bytes();
-  const size_t shared_bytes = fixed_bytes + (spills ? 0 : histogram_bytes);
+  const size_t shared_bytes = teams.before_bins() * sizeof(A) + (spills ? 0 : histogram_bytes);
   const auto general = window_general_kernel<T, pass>;
 
-  const Tuned<T> tuned = view.declined ? choose_tuned<pass>(launch, view) : Tuned<T>{};
-  int64_t parts = 0;
-  if (tuned.kernel) {
-    const int blocks = launch.resident_blocks(tuned.kernel, tuned.threads, tuned.shared_bytes);
-    parts = std::max(blocks / view.heads, 1) * tuned.parts;
+  const std::vector<Tuned<T>> kernels = choose_tuned<pass>(launch, view);
+  int64_t parts = 0, tile = teams.count();
+  if (kernels.empty()) {
+    const int waves = with_sums || teams.staged || view.kind == Kind::plain ? 1 : kWavesWithoutSums;
+    parts = waves * launch.resident_blocks(general, kTeamThreads, shared_bytes) / per_part;
   } else {
-    const int blocks = launch.resident_blocks(general, kTeamThreads, shared_bytes);
-    parts = (with_sums ? 1 : kWavesWithoutSums) * blocks / per_part;
-    view.declined = nullptr;
+    const Tuned<T>& tuned = kernels[0];
+    const int blocks = launch.resident_blocks(tuned.kernel, tuned.threads, tuned.shared_bytes);
+    parts = std::max(blocks / view.heads, 1) * tuned.parts, tile = tuned.tile;
   }
   if (with_sums) {
     parts = std::min<int64_t>(parts, kScratchBudget / sizeof(A) / view.sums.size / view.heads);
   }
   if (spills) parts = std::min(parts, kScratchBudget / histogram_bytes / per_part);
-  const int64_t tiles = ceil_div(view.points, tuned.kernel ? tuned.tile : teams.count());
-  view.parts = static_cast<int>(parts = std::min(std::max<int64_t>(parts, 1), tiles));
+  parts = std::min(std::max<int64_t>(parts, 1), ceil_div(view.own(pass).count, tile));
+  view.parts = static_cast<int>(parts);
 
-  const Tensor sums = empty(like, {parts, view.heads, view.sums.size}, acc_type(like));
-  const Tensor spill = empty(like, {spills ? parts * per_part : 0, teams.bins()}, acc_type(like));
-  view.sums.data = output_data<A>(sums);
-  if (spills) teams.spill = output_data<A>(spill);
-  if (tuned.kernel) {
+  Arena arena(like);
+  if (with_sums) {
+    const int64_t size = parts * view.heads * view.sums.size;
+    launch.zero(view.sums.data = arena.allocate<A>(size), size * sizeof(A));
+  }
+  if (spills) teams.spill = arena.allocate<A>(parts * per_part * teams.bins());
+  for (const Tuned<T>& tuned : kernels) {
+    note_choice(tuned.name);
     launch(tuned.kernel, ceil_div(parts, tuned.parts) * view.heads, tuned.threads,
            tuned.shared_bytes, view);
-  }
-  if (is_watched()) {
-    note_choice(tuned.kernel && !launch.read(view.declined) ? tuned.name : "window.general");
+    view.served_values = Cubic::kValues;
+    view.claims += view.heads;
   }
   launch(general, parts * per_part, kTeamThreads, shared_bytes, view, teams);
-
   launch(add_parts_kernel<T>, view.sums.size / kWarp * view.heads, {kWarp, kSummedTogether}, 0,
          view, TableGrads<T>(params.dterms));
 }

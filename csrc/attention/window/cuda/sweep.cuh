@@ -1,6 +1,8 @@
 // What the kernels of window_attention have in common. Points are taken by their position in
-// `order`. Each of three passes gives a block a tile of consecutive positions, its own, and sweeps
-// over the others of their windows. So every output has one owner.
+// `order`. Each of three passes gives a block a tile of consecutive positions on one side, its own,
+// and sweeps over the others of their windows. So every output has one owner.
+//
+// A tuned kernel leaves the rows that it cannot serve to the general kernel, which runs after it.
 #pragma once
 
 #include "attention/cuda/view.cuh"
@@ -11,38 +13,100 @@ namespace pointattn::attention::window {
 // Forward, and backward into the queries, own queries. Backward into the keys owns keys and values.
 enum class Pass { forward, queries, keys };
 
-// What the tuned kernels serve: so many axes, and offsets below kFar.
+// The tuned kernel of a call. All passes take the same, so that they round their logits alike.
+enum class Kind { none, plain, bias, tables, lookup };
+
+// Look-ups serve so many axes, and rows whose offsets are below kFar / 2.
 constexpr int kTunedAxes = 3, kFar = 1 << 26;
 
-// The channels that the tuned kernels take for so many, or 0.
+// TableTerms serves so many axes, and windows whose coordinates take so many values on each.
+constexpr int kMostTableAxes = 2 * kTunedAxes, kMostValues = 32;
+
+// The own positions of a block of tensor.cuh.
+constexpr int kTensorTile = 64;
+
+// The channels that the kernels with tables take for so many, or 0.
 inline int tuned_channels(int channels) {
-  return channels <= 16 ? 16 : channels <= 32 ? 32 : channels <= 64 ? 64 : 0;
+  for (const int size : {16, 32, 64, 96, 128}) {
+    if (channels <= size) return size;
+  }
+  return 0;
 }
+
+struct Span {
+  unsigned begin, end;
+};
 
 struct alignas(16) Member {
   int point;
-  int begin, end;  // the positions of its window
-  int filler = 0;  // A wide load reads this too.
+  int begin, end;  // the positions of its others
+  int window = 0;  // complemented if its coordinates leave it to the general kernel
+
+  __device__ bool is_left() const { return window < 0; }
 };
 
-// What the tuned kernels need of an other.
+// What the kernels with tables need of a position.
 struct alignas(16) Site {
-  // Coordinates less those of the window's first member; for TableTerms, less the window's lowest.
+  // Coordinates less those of the window's first query. For TableTerms they count from the window's
+  // lowest, and each word holds two.
   int offsets[kTunedAxes];
   int point;
+
+  __device__ __forceinline__ int16_t value(int axis) const {
+    return offsets[axis % kTunedAxes] >> axis / kTunedAxes * 16;
+  }
+
+  __device__ __forceinline__ void set_value(int axis, uint16_t value) {
+    int& word = offsets[axis % kTunedAxes];
+    word = axis < kTunedAxes ? value : word | value << 16;
+  }
+};
+
+// What a tuned kernel has left of a row and head.
+enum class Left : uint8_t { nothing, result, result_and_sums };
+
+// One side of a call: the queries, or the keys.
+struct Positions {
+  int count;
+  IndexView ptr, coords;
+  const Member* members = nullptr;
+  const Site* sites = nullptr;
+  const int* tile_values = nullptr;  // for TableTerms: the most that any window of a tile takes
+  Left* left = nullptr;              // by head first
+
+  explicit Positions(const Partition& x)
+      : count(static_cast<int>(x.order.view.size)),
+        ptr(x.ptr.view),
+        coords(x.coords ? x.coords->view : IndexView{}) {}
 };
 
 // What backward needs of a query and head.
 template <typename A>
 struct alignas(16) Summary {
   A highest, normaliser;
-  A delta;  // dout . out
-  A filler = 0;
+  A delta;    // dout . out
+  A lse = 0;  // for the plain kernel; see lse_of()
 
   __device__ __forceinline__ A weight(A logit) const {
     return exp_nonpositive(logit - highest) * normaliser;
   }
 };
+
+// On the tensor cores, exponents count in powers of two. That is exact enough up to this logit.
+template <typename T>
+constexpr float kLargestLogit = sizeof(T) == 2 ? 4096 : 256;
+
+// Their sums are rescaled only for an exponent that passes the reference by this much.
+constexpr float kHeadroom = 4;
+
+// The log-sum-exp in powers of two. It is NaN where that is not exact enough, which spoils all that
+// depends on the query, and so leaves that to the general kernel.
+template <typename T>
+__device__ __forceinline__ float lse_of(const Summary<float>& query) {
+  if (query.normaliser == 0) return INFINITY;
+  if (!(fabs(query.highest) <= kLargestLogit<T>)) return NAN;
+  return fma(query.highest, kLog2e, -__log2f(query.normaliser));
+}
 
 struct alignas(16) Claims {
   unsigned of_pass[3];
@@ -56,39 +120,34 @@ struct PartSums {
   int64_t size;             // of one part and head; 0 if no table wants a gradient
   int64_t starts[kTables];  // negative for an unwanted table
   int rows, channels;
+  int margin;  // rows before the table's first; these and those after its last stand for clamped
+               // ones
 
   __host__ __device__ bool wants(int table) const { return starts[table] >= 0; }
-
-  // `threads` threads clear one part and head, and must meet before they add to it.
-  __device__ __forceinline__ void clear(A* own, int thread, int threads) const {
-    for (int64_t i = thread; i < size / kSumWidth<A>; i += threads) {
-      reinterpret_cast<uint4*>(own)[i] = {};
-    }
-  }
 };
 
 template <typename T>
 struct WindowView : View<T> {
   using A = Acc<T>;
 
-  int points;
-  IndexView coords;
+  Positions of_queries, of_keys;
+  Summary<A>* summaries = nullptr;  // by head and position; written before the keys' pass
 
-  // By position.
-  const Member* members = nullptr;
-  const Site* sites = nullptr;
-  Summary<A>* summaries = nullptr;  // by head first; the queries' pass writes them for the keys'
+  Kind kind = Kind::none;
+  unsigned long long* left_count = nullptr;  // about how many rows the tuned kernel has left
 
-  // For TableTerms.
-  const uint4* table_fragments = nullptr;
-  const float* bias_rows = nullptr;
+  // For TableTerms: the tables as its instances read them, that for any sizes first. An instance
+  // takes the tiles that have more than `served_values` and suit it.
+  struct CutTables {
+    uint4* fragments;
+    float* bias_rows;
+  } cuts[2] = {};
+  int served_values = 0;
+  int* most_values = nullptr;  // of any tile
 
-  // For the tuned kernels: by head, how many tiles have been claimed.
+  // For the kernels with tables: by head, how many tiles have been claimed.
   Claims* claims = nullptr;
   bool is_ordered = false;  // whether the table gradients must repeat bit for bit
-
-  // Set to leave a call to the general kernel; null where no tuned kernel runs.
-  int* declined = nullptr;
 
   T *out, *rest, *dq, *dk, *dv;  // for writing; contiguous
 
@@ -98,13 +157,42 @@ struct WindowView : View<T> {
 
   explicit WindowView(const WindowParams& x)
       : View<T>(x),
-        points(x.points()),
-        coords(x.coords ? x.coords->view : IndexView{}),
+        of_queries(x.of_queries),
+        of_keys(x.of_keys),
         out(data_or_null<T>(x.queries.out)),
         rest(data_or_null<T>(x.queries.rest)),
         dq(data_or_null<T>(x.queries.dq)),
         dk(data_or_null<T>(x.keys.dk)),
         dv(data_or_null<T>(x.keys.dv)) {}
+
+  __host__ __device__ const Positions& own(Pass pass) const {
+    return pass == Pass::keys ? of_keys : of_queries;
+  }
+
+  __host__ __device__ const Positions& others(Pass pass) const {
+    return pass == Pass::keys ? of_queries : of_keys;
+  }
+
+  // The keys of an average window.
+  int64_t mean_size() const { return of_keys.count / std::max<int64_t>(of_keys.ptr.size - 1, 1); }
+
+  // Whether all rows can be read V channels at a time.
+  template <int V>
+  bool has_packs() const {
+    const auto& [q, dout, given_out, given_rest, stats] = this->queries;
+    return this->channels % V == 0 && std::ranges::all_of(std::array{q, dout, given_out, given_rest,
+                                                                     this->keys.k, this->keys.v},
+                                                          is_aligned<V, T>);
+  }
+
+  __device__ __forceinline__ void leave(Pass pass, int head, unsigned position, Left what) const {
+    own(pass).left[add_product(position, head, own(pass).count)] = what;
+    atomicAdd(left_count, 1);
+  }
+
+  __device__ __forceinline__ Summary<A>* summaries_of(int head) const {
+    return summaries + int64_t{head} * of_queries.count;
+  }
 
   __device__ __forceinline__ T* result(Pass pass) const {
     return pass == Pass::forward ? out : pass == Pass::queries ? dq : dk;
@@ -127,7 +215,8 @@ struct WindowView : View<T> {
     return 2 * workers + atomicAdd(&claims[head].of_pass[int(pass)], 1);
   }
 
-  // Asks L2 for a pack of the rows that a pass reads, a tile before it does.
+  // Asks L2 for a pack of the rows that a pass reads, a tile before it does. Mostly the others are
+  // the same points; an address that is out of bounds does no harm.
   template <Pass pass>
   __device__ __forceinline__ void prefetch(int point, int offset) const {
     const auto ask = [&](Rows<T> rows) {
@@ -141,26 +230,29 @@ struct WindowView : View<T> {
   }
 };
 
-// What a tuned kernel knows of a call as it is compiled: at most so many channels, and with
-// `fixed_axes` exactly these channels, axes and tables. That saves it registers and branches.
-template <int most_channels, int fixed_axes = 0, unsigned fixed_tables = 0, int most_rows = 64>
+// What a kernel with tables knows of a call as it is compiled: at most so many channels, axes and
+// values. With `fixed_tables` it has exactly these channels, axes and tables, which saves it
+// registers and branches.
+template <int most_channels, int most_axes = kTunedAxes, unsigned fixed_tables = 0,
+          int most_values = kMostValues>
 struct Traits {
-  static constexpr bool kIsFixed = fixed_axes > 0;
-  static constexpr int kChannels = most_channels, kAxes = kIsFixed ? fixed_axes : kTunedAxes;
+  static constexpr bool kIsFixed = fixed_tables > 0;
+  static constexpr int kChannels = most_channels, kAxes = most_axes, kValues = most_values;
 
-  // For the tensor cores: the rows of a vector table, a block's own positions, its threads, and its
-  // first load of others. That is longer, as small windows stick out of a tile at both ends.
-  static constexpr int kRows = most_rows, kTile = 64, kThreads = 2 * kTile,
-                       kMostOthers = kTile + 32;
+  // Whether it must be sparing with shared memory.
+  static constexpr bool kIsLarge = kChannels > 32 || kAxes > kTunedAxes;
+
+  // For the tensor cores: the lines of a vector table, a block's own positions, its threads, and
+  // its first load of others. That is longer, as small windows stick out of a tile at both ends.
+  static constexpr int kRows = 2 * kValues, kTile = kTensorTile, kThreads = 2 * kTile,
+                       kMostOthers = kIsLarge ? kTile : kTile + 32;
 
   static constexpr bool may_have(Table table) { return !kIsFixed || fixed_tables >> table & 1; }
 
   template <typename T>
   static bool fits(const WindowView<T>& view) {
     return view.channels == kChannels && view.axes == kAxes && view.given == fixed_tables &&
-           std::ranges::all_of(std::array{view.queries.q, view.keys.k, view.keys.v,
-                                          view.queries.dout, view.queries.out, view.queries.rest},
-                               is_aligned<kLoadWidth<T>, T>);
+           view.template has_packs<kLoadWidth<T>>();
   }
 
   template <typename T>
@@ -190,7 +282,8 @@ __device__ __forceinline__ Pack<float, V> rest_of(const Pack<float, V>& x) {
   return x + widen(convert<T>(x)) * -1.f;
 }
 
-// Runs a pass, and overwrites those of the table gradients that belong to it.
+// Runs a pass, or what the plain kernel has left of it, and overwrites those of the table gradients
+// that belong to it.
 template <Pass pass, typename T>
 void run_pass(const Launcher& launch, const Params& params, WindowView<T> view);
 

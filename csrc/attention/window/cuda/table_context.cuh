@@ -1,9 +1,8 @@
 // What the two halves of TableTerms share: the tile, the tables, and the words for them.
 //
-// value  A point's coordinate on an axis, counted from its window's lowest. It is at most
-//        (L - 1) / 2, or else the call is declined, so nothing is clamped.
-// line   A table's row, in the order in which it is stored here. A point sees the other side's
-//        value u at the line first_line + u.
+// value  A point's coordinate on an axis, counted from its window's lowest. It is below kValues.
+// line   The table's row for one difference of values; table_fragments.cuh numbers them. A point
+//        sees the other side's value u at the line first_line + u.
 #pragma once
 
 #include "attention/window/cuda/one_hot.cuh"
@@ -21,7 +20,7 @@ struct TableContext {
   const Own& own;
   const Others& others;
   const int head;
-  const TableFragments<Traits::kChannels> tables;
+  const TableFragments<Traits> tables;
 
   __device__ __forceinline__ int axes() const { return Traits::axes(view); }
   __device__ __forceinline__ bool has(Table table) const { return Traits::has(view, table); }
@@ -34,8 +33,8 @@ struct TableContext {
     }
   }
 
-  // Calls f with each fragment of OneHot's columns. A second axis that is absent matches no value,
-  // which costs less than a branch.
+  // Calls f with each fragment of OneHot's columns. An axis that is absent matches no value, which
+  // mostly costs less than a branch.
   template <typename F>
   __device__ __forceinline__ void for_value_fragments(F f) const {
     constexpr int kOfTwoAxes = Traits::kRows / kFragment;
@@ -49,7 +48,7 @@ struct TableContext {
   // The line at which a row of either side sees the value 0.
   template <typename AnySide>
   __device__ __forceinline__ int first_line(const AnySide& side, int axis, int row) const {
-    return ((view.rows - 1) >> 1) + OneHot<Traits>::kZero - side.coords[axis][row];
+    return Traits::kValues - 1 + OneHot<Traits>::kZero - side.coords[axis][row];
   }
 };
 

@@ -21,8 +21,9 @@ class TableHistograms {
   using Result = Accumulator[kDepth];
 
  public:
-  // For backward: those of dlogits, and then any of weights.
-  using Shared = Lines[pass == Pass::queries && Traits::may_have(kTableV) ? 2 : 1];
+  // For backward: those of dlogits, and then any of weights. Large ones take turns.
+  using Shared =
+      Lines[pass == Pass::queries && Traits::may_have(kTableV) && !Traits::kIsLarge ? 2 : 1];
 
   __device__ explicit TableHistograms(const TableContext<T, Traits>& context)
       : context_(context),
@@ -89,20 +90,47 @@ class TableHistograms {
   __device__ __forceinline__ void add_gradients(Result& result, Shared& shared) {
     if (!counts_dlogits() && !counts_weights()) return;
     Lines &of_dlogits = shared[0], &of_weights = std::end(shared)[-1];
+    drop_unsound_rows();
     __syncthreads();
     if (counts_dlogits()) store_by_line(of_dlogits_, of_dlogits);
-    if (counts_weights()) store_by_line(of_weights_, of_weights);
+    if (counts_weights() && !Traits::kIsLarge) store_by_line(of_weights_, of_weights);
     __syncthreads();
     if (context_.has(kOwnTable)) {
       context_.for_axes([&](int a) { add_rows(result, kOwnTable, a, of_dlogits, a * kLines); });
     }
     add_gradient<kOwnTable>(of_dlogits, context_.own.x, kOwnsKeys ? 1 : context_.view.scale);
-    if (counts_weights()) add_gradient<kTableV>(of_weights, context_.own.y, 1);
+    if (!counts_weights()) return;
+    if (Traits::kIsLarge) {
+      __syncthreads();
+      store_by_line(of_weights_, of_weights);
+      __syncthreads();
+    }
+    add_gradient<kTableV>(of_weights, context_.own.y, 1);
   }
 
-  __device__ __forceinline__ bool is_finite() const { return isfinite(poison_); }
+  __device__ __forceinline__ bool has_dropped(int r) const { return is_dropped_[r]; }
 
  private:
+  // Clears the histograms of a row that are not finite, or might not be once they are rounded.
+  __device__ __forceinline__ void drop_unsound_rows() {
+    constexpr float kLargest = std::is_same_v<T, Half> ? 65504 : 1e38f;
+    float sizes[2] = {};
+#pragma unroll
+    for (int i = 0; i < Columns::kHalfFragments * 4; ++i) {
+      sizes[half_of(i)] += fabs(of_dlogits_[i / 8][i % 8]);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (counts_weights()) sizes[r] += of_weights_[0][2 * r];  // One NaN reaches all of a row.
+      is_dropped_[r] = !(reduce_lanes(sizes[r], 1, 4, Plus{}) <= kLargest);
+    }
+    if (!__any_sync(kAllLanes, is_dropped_[0] | is_dropped_[1])) return;
+#pragma unroll
+    for (int i = 0; i < Columns::kFragments * 8; ++i) {
+      if (is_dropped_[half_of(i)]) of_dlogits_[i / 8][i % 8] = of_weights_[i / 8][i % 8] = 0;
+    }
+  }
+
   __device__ __forceinline__ bool counts_dlogits() const {
     return context_.has(kOwnTable) || (!kOwnsKeys && context_.has(kTableBias));
   }
@@ -154,7 +182,8 @@ class TableHistograms {
     const bool with_vectors = context_.has(table) && context_.view.sums.wants(table);
     const bool with_bias =
         table == kTableQ && Traits::may_have(kTableBias) && context_.view.sums.wants(kTableBias);
-    if ((!with_vectors && !with_bias) || warp_row() >= context_.view.rows) return;
+    if ((!with_vectors && !with_bias) || warp_row() >= kLines) return;
+    const int middle = context_.view.sums.margin + (context_.view.rows - 1) / 2;
     int line = warp_row() + lane_row();
     asm volatile("" : "+r"(line));  // keeps the compiler from holding all addresses in registers
     context_.for_axes([&](int a) {
@@ -169,11 +198,11 @@ class TableHistograms {
         }
         if (with_bias) multiply_half<T>(totals, bins, ones<T>(), 0);
       }
-      poison_ = fma(vectors[0][0] + vectors[0][2], 0.f, poison_);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const int row =
-            a * context_.view.sums.rows + row_at_line(table, line + 8 * r, context_.view.rows);
+        if (r == 1 && line + 8 == kLines - 1) continue;  // No difference is that large.
+        const int row = a * context_.view.sums.rows + middle +
+                        difference_at_line(table, line + 8 * r, Traits::kValues);
         float* const target =
             sums_ + context_.view.sums.starts[table] + (row * kChannels + lane_column());
 #pragma unroll
@@ -191,7 +220,7 @@ class TableHistograms {
 
   const TableContext<T, Traits> context_;  // A reference would put everything on the stack.
   float* const sums_;
-  float poison_ = 0;  // NaN once a gradient has not been finite
+  bool is_dropped_[2] = {};
   Histogram of_weights_, of_dlogits_;
 };
 

@@ -19,10 +19,15 @@ class TableProducts {
   template <Table table>
   using Product = std::conditional_t<table == kTableV, T, Half>;
 
+  static constexpr bool kHasRoom = kAxes <= kTunedAxes;
+
   // How many sets of columns a point has. A query has those of table_q, and in backward of table_v.
-  // A key's are not scaled down, so beside float16 features it also keeps what rounding took.
+  // A key's are not scaled down, so beside float16 features it also keeps what rounding took,
+  // where there is room.
   static constexpr int kOfQuery = pass != Pass::forward && Traits::may_have(kTableV) ? 2 : 1;
-  static constexpr int kOfKey = !Traits::may_have(kTableK) ? 0 : std::is_same_v<T, Half> ? 2 : 1;
+  static constexpr int kOfKey = !Traits::may_have(kTableK)            ? 0
+                                : std::is_same_v<T, Half> && kHasRoom ? 2
+                                                                      : 1;
 
  public:
   // Each row's products by table, axis and value.
@@ -51,7 +56,7 @@ class TableProducts {
       project_side<kOwnsKeys>(context_.others, shared_.others, first, axis);
     };
     if (warp_row() < count) context_.for_axes([&](int a) { project(warp_row(), a); });
-    if (count <= kTile) return;
+    if (Traits::kMostOthers == kTile || count <= kTile) return;
     __syncthreads();
 #pragma unroll 1
     for (int unit = threadIdx.x / kWarp; unit / kAxes * kFragment < count - kTile;
@@ -81,8 +86,6 @@ class TableProducts {
     if (!has(kTableK)) return;
     context_.for_value_fragments([&](int b) { add_products<kTableK>(logits, first, b); });
   }
-
-  __device__ __forceinline__ bool is_finite() const { return __hbeq2(overflow_, overflow_); }
 
  private:
   template <bool kIsQuery, typename AnySide, typename AnyMatrix>
@@ -125,20 +128,15 @@ class TableProducts {
         words[w] = part ? rounded<U>(rest[0], rest[1]) : rounded<U>(exact[0], exact[1]);
       }
       const int row = first + lane_row() + 8 * r, column = (table == kTableV ? 1 : part) * kColumns;
-      const auto values = Columns::store_by_value(words, a, context_.first_line(side, a, row),
-                                                  products[row] + column);
-#pragma unroll
-      for (int w = 0; w < kLines / 16 && table != kTableV && part == 0; ++w) {
-        // An overflow to -inf would pass for a mask.
-        overflow_ = __hfma2(same_bits<__half2>(values[w]), __half2{}, overflow_);
-      }
+      Columns::template store_by_value<table != kTableV>(
+          words, a, context_.first_line(side, a, row), products[row] + column);
     }
   }
 
   __device__ __forceinline__ void add_bias(Accumulator (&sums)[kLines / kFragment],
                                            int axis) const {
-    const float* const rows =
-        context_.view.bias_rows + (int64_t{context_.head} * kTunedAxes + axis) * kMostTableRows;
+    const float* const rows = context_.view.cuts[Traits::kIsFixed].bias_rows +
+                              (int64_t{context_.head} * kAxes + axis) * kMostLines;
 #pragma unroll
     for (int lines = 0; lines < kLines / kFragment; ++lines) {
       const Pack<float, 4> bias = load<4>(rows + lines * kFragment + 2 * lane_column());
@@ -168,7 +166,6 @@ class TableProducts {
 
   const TableContext<T, Traits> context_;  // A reference would put everything on the stack.
   Shared& shared_;
-  __half2 overflow_ = {};  // NaN once a product has been infinite
 };
 
 }  // namespace pointattn::attention::window

@@ -10,7 +10,9 @@ namespace pointattn::attention::window {
 template <typename T, typename Traits, Pass pass>
 class TableTerms : public NoTerms<Traits> {
  public:
-  static constexpr int kBlocksPerSm = Traits::kChannels == 16 && pass != Pass::queries ? 3 : 2;
+  static constexpr int kBlocksPerSm =
+      Traits::kChannels == 16 && !Traits::kIsLarge && pass != Pass::queries ? 3 : 2;
+  static constexpr bool kHasValues = true;
   static constexpr const char* kName = Traits::kIsFixed ? "window.tables.cubic" : "window.tables";
 
   using Context = TableContext<T, Traits>;
@@ -39,8 +41,8 @@ class TableTerms : public NoTerms<Traits> {
     }
   }
 
-  __device__ __forceinline__ uint16_t coordinate(int axis, int offset, bool) const {
-    return axis < context_.axes() ? OneHot<Traits>::kZero + offset : 0;
+  __device__ __forceinline__ uint16_t coordinate(int axis, const Site& site, bool) const {
+    return axis < context_.axes() ? OneHot<Traits>::kZero + site.value(axis) : 0;
   }
 
   __device__ __forceinline__ void begin_tile() {
@@ -78,9 +80,7 @@ class TableTerms : public NoTerms<Traits> {
     }
   }
 
-  __device__ __forceinline__ void finish() const {
-    if (!products_.is_finite() || !histograms_.is_finite()) *context_.view.declined = 1;
-  }
+  __device__ __forceinline__ bool has_dropped(int r) const { return histograms_.has_dropped(r); }
 
   __device__ __forceinline__ bool needs_recentring() const { return histograms_.counts_weights(); }
 

@@ -1,11 +1,11 @@
-// A pass of window_attention on the tensor cores, in the layout of view.cuh.
+// A pass of window_attention with tables on the tensor cores, in the layout of sweep.cuh.
 // Block:  a tile of own positions of one head, 64 of them. It loads their windows' others
 //         as many at a time, and 32 more at first.
 // Warp:   16 own positions. It skips others outside their windows, and masks the pairs of
 //         different windows, so that small windows share a block.
 // Shared: both sides, and what its Terms (terms.cuh) need to read the tables.
-// A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So any result
-// that is not finite declines the call.
+// A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
+// whose result is not finite is left to the general kernel.
 #pragma once
 
 #include "attention/window/cuda/bias_terms.cuh"
@@ -21,9 +21,6 @@ class TensorSweep {
   using Own = Fetch<T, Traits, pass, true>;
   using Others = Fetch<T, Traits, pass, false>;
   using Features = Matrix<T, kMostOthers, kChannels>;
-
-  // Sums are rescaled only for an exponent that passes their reference by this much.
-  static constexpr float kHeadroom = 4;
 
  public:
   using Terms = TermsOf<T, Traits, pass>;
@@ -45,16 +42,22 @@ class TensorSweep {
         head_(blockIdx.x % view.heads) {}
 
   __device__ __forceinline__ void run() {
-    const unsigned part = blockIdx.x / view_.heads, tiles = (view_.points - 1) / kTile + 1;
-    if (pass != Pass::forward)
-      view_.sums.clear(view_.sums_of(part, head_), threadIdx.x, Traits::kThreads);
+    const unsigned part = blockIdx.x / view_.heads, tiles = (own().count - 1) / kTile + 1;
     Plan plan = plan_tile(part * kTile, locate(part * kTile));
     for (unsigned tile = part, next = part + view_.parts; tile < tiles;) {
       const unsigned claimed =
           threadIdx.x == 0 ? view_.template claim<pass>(head_, next, view_.parts) : 0;
       const unsigned ahead = min(next, tiles - 1) * kTile;
-      const int point = view_.sites[min(ahead + Own::row(), view_.points - 1u)].point;
+      const int point = own().sites[min(ahead + Own::row(), own().count - 1u)].point;
       const Span span = locate(ahead);
+      if (plan.others.begin == plan.others.end) {
+        plan = plan_tile(ahead, span);
+        __syncthreads();
+        if (threadIdx.x == 0) shared_.claimed = claimed;
+        __syncthreads();
+        tile = std::exchange(next, shared_.claimed);
+        continue;
+      }
       load_tile(tile * kTile, plan);
       if (threadIdx.x == 0) shared_.claimed = claimed;
       sweep(plan.others);
@@ -64,13 +67,16 @@ class TensorSweep {
       tile = std::exchange(next, shared_.claimed);
     }
     terms_.finish();
-    if (!is_sound_) *view_.declined = 1;
   }
 
  private:
-  struct Span {
-    unsigned begin, end;
-  };
+  __device__ __forceinline__ const Positions& own() const { return view_.own(pass); }
+
+  __device__ __forceinline__ bool takes(unsigned tile) const {
+    if (!Terms::kHasValues) return true;
+    const int values = own().tile_values[tile];
+    return values > view_.served_values && values <= Traits::kValues;
+  }
 
   // What a thread loads ahead of a tile.
   struct Plan {
@@ -83,14 +89,15 @@ class TensorSweep {
     return {
         others, Others::locate(view_, others.begin, others.end),
         Others::locate(view_, others.begin + kTile, min(others.begin + kMostOthers, others.end)),
-        Own::locate(view_, first, view_.points),
-        first + Own::row() < view_.points ? view_.members[first + Own::row()] : Member{}};
+        Own::locate(view_, first, own().count),
+        first + Own::row() < own().count ? own().members[first + Own::row()] : Member{}};
   }
 
-  // The others of the tile that begins at `first`.
+  // The others of the tile that begins at `first`; none if it is not for this kernel.
   __device__ __forceinline__ Span locate(unsigned first) const {
-    const unsigned last = min(first + kTile, unsigned(view_.points)) - 1;
-    return {unsigned(view_.members[first].begin), unsigned(view_.members[last].end)};
+    const unsigned last = min(first + kTile, unsigned(own().count)) - 1;
+    const unsigned begin = own().members[first].begin, end = own().members[last].end;
+    return {begin, takes(first / kTile) ? end : begin};
   }
 
   // Whether logits are scaled on their way into the exponent, which saves a product for each pair.
@@ -105,8 +112,7 @@ class TensorSweep {
   __device__ __forceinline__ void deliver(const Others& others, int first) {
     others.deliver(terms_, shared_.others, first);
     if (pass != Pass::keys) return;
-    shared_.row_stats[first + Others::row()] = row_stats(others.summary);
-    is_sound_ &= fabs(others.summary.highest) <= kLargestLogit;
+    shared_.row_stats[first + Others::row()] = row_stats<T>(others.summary);
   }
 
   __device__ __forceinline__ void load_tile(unsigned first, const Plan& plan) {
@@ -118,7 +124,7 @@ class TensorSweep {
     deliver(some, 0);
     if (warp_row() < kMostOthers - kTile) deliver(more, kTile);
     __syncwarp();
-    begin_tile(plan.member, own.summary);
+    begin_tile(first, plan.member, own.summary);
   }
 
   __device__ __forceinline__ void sweep(Span others) {
@@ -131,7 +137,7 @@ class TensorSweep {
       __syncthreads();
 
       // Steps begin at the warp's first window, on an even row, unless they would overrun.
-      const int low = (max(any_.begin, start) - start) & ~1;
+      const int low = min(max(any_.begin, start) - start, unsigned(room)) & ~1;
       const int high = min(max(any_.end, start) - start, unsigned(count));
       const int length = (high - low + kStride - 1) & -kStride;
 #pragma unroll 1
@@ -147,7 +153,8 @@ class TensorSweep {
   }
 
   // The arguments are those of the row that the thread has loaded.
-  __device__ __forceinline__ void begin_tile(Member member, Summary<float> summary) {
+  __device__ __forceinline__ void begin_tile(unsigned first, Member member,
+                                             Summary<float> summary) {
     terms_.begin_tile();
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
@@ -158,8 +165,12 @@ class TensorSweep {
     sum_ = {};
     if (pass == Pass::queries) {
       summary.delta += __shfl_xor_sync(kAllLanes, summary.delta, 1);
-      is_sound_ &= fabs(summary.highest) <= kLargestLogit;
+      if (member.end > 0 && isnan(lse_of<T>(summary))) {
+        view_.leave(pass, head_, first + Own::row(), Left::result_and_sums);
+        member.end = 0;
+      }
     }
+    if (member.is_left() || member.end == 0) member = {}, summary.normaliser = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto of_row = [&](auto x) {
@@ -167,15 +178,15 @@ class TensorSweep {
       };
       points_[r] = of_row(member.point);
       windows_[r] = {of_row(unsigned(member.begin)), of_row(unsigned(member.end))};
-      highest_[r] = -2 * kLargestLogit * kLog2e;
+      highest_[r] = -2 * kLargestLogit<T> * kLog2e;
       if (pass == Pass::queries) {
-        row_stats_[r] =
-            row_stats({of_row(summary.highest), of_row(summary.normaliser), of_row(summary.delta)});
+        row_stats_[r] = row_stats<T>(
+            {of_row(summary.highest), of_row(summary.normaliser), of_row(summary.delta)});
       }
     }
     summary_ = summary;
     const unsigned begin = member.begin, end = member.end;
-    any_ = {__shfl_sync(kAllLanes, begin, 0), __reduce_max_sync(kAllLanes, end)};
+    any_ = {__reduce_min_sync(kAllLanes, end > 0 ? begin : ~0u), __reduce_max_sync(kAllLanes, end)};
     all_ = {__reduce_max_sync(kAllLanes, begin), __reduce_min_sync(kAllLanes, end)};
   }
 
@@ -314,7 +325,7 @@ class TensorSweep {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (windows_[r].end > 0) write_row(r);
+      if (windows_[r].end > 0) write_row(r, first + warp_row() + lane_row() + 8 * r);
     }
   }
 
@@ -330,19 +341,19 @@ class TensorSweep {
     const float upper = __shfl_sync(kAllLanes, sum_[0], lane);
     const float lower = __shfl_sync(kAllLanes, sum_[2], lane);
     summary_.delta += threadIdx.x % kWarp < kFragment ? upper : lower;
-    if (threadIdx.x % 2 == 0 && first + Own::row() < view_.points) {
-      view_.summaries[add_product(first + Own::row(), head_, view_.points)] = summary_;
+    if (threadIdx.x % 2 == 0 && first + Own::row() < own().count) {
+      view_.summaries[add_product(first + Own::row(), head_, own().count)] = summary_;
     }
   }
 
-  __device__ __forceinline__ void write_row(int r) {
+  __device__ __forceinline__ void write_row(int r, unsigned position) {
     const int channels = Traits::channels(view_);
     const int64_t row = add_product(uint32_t(head_), points_[r], view_.heads),
                   start = row * channels + lane_column();
     float probe = 0;
     if (pass == Pass::forward) {
       const float highest = highest_[r] * (1 / kLog2e);
-      is_sound_ &= fabs(highest) <= kLargestLogit;
+      if (!(fabs(highest) <= kLargestLogit<T>)) probe = NAN;
       if (lane_column() == 0) view_.queries.stats[row] = {highest, sum_[2 * r]};
     }
 #pragma unroll
@@ -362,14 +373,17 @@ class TensorSweep {
       if (pass == Pass::forward && view_.rest) write(view_.rest, result + written * -1.f);
       if (pass == Pass::keys) write(view_.dv, dv), probe += dv[0] + dv[1];
     }
-    is_sound_ &= isfinite(probe);
+    if (terms_.has_dropped(r)) {
+      view_.leave(pass, head_, position, Left::result_and_sums);
+    } else if (!isfinite(probe)) {
+      view_.leave(pass, head_, position, Left::result);
+    }
   }
 
   const WindowView<T>& view_;
   Shared& shared_;
   Terms terms_;
   const int head_;
-  bool is_sound_ = true;
 
   Span any_, all_;  // the positions that any of the warp's rows attends to, and that all do
   Fragment x_[kDepth], y_[kDepth];  // as in Side
@@ -392,10 +406,8 @@ __global__ void __launch_bounds__(Traits::kThreads, Terms<T, Traits, pass>::kBlo
 #if __CUDA_ARCH__ >= 800
   using Kernel = TensorSweep<T, Traits, pass, Terms>;
   extern __shared__ uint4 shared[];
-  if (__syncthreads_or(*view.declined)) return;
+  if (view.served_values > 0 && *view.most_values <= view.served_values) return;
   Kernel(view, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
-#else
-  *view.declined = 1;
 #endif
 }
 

@@ -21,7 +21,7 @@ concept Terms = requires(T terms, StepValues& logits, StepValues& dweights, Frag
                          Fragment dlogits, Accumulator exact_dlogits, typename T::Result& result,
                          int row, float upper, float lower) {
   // Loading: what to keep of a point's offset on an axis; then any work for each point.
-  terms.coordinate(/*axis=*/0, /*offset=*/0, /*is_query=*/true);
+  terms.coordinate(/*axis=*/0, Site{}, /*is_query=*/true);
   terms.begin_tile();
   terms.begin_others(/*count=*/0);
 
@@ -35,6 +35,10 @@ concept Terms = requires(T terms, StepValues& logits, StepValues& dweights, Frag
   terms.rescale(upper, lower);
   terms.end_tile(result);
   terms.finish();
+
+  // A row whose result is not finite is left to the general kernel, along with its table gradients
+  // if the terms have dropped those.
+  { terms.has_dropped(/*which of the lane's rows=*/0) } -> std::same_as<bool>;
 
   // Terms that round dweights otherwise than delta leave a row's dlogits with a sum other than 0.
   // The kernel then measures it, and has them take so many times each weight from its dlogit.
@@ -51,6 +55,8 @@ struct NoTerms {
   __device__ void add_before_scale(StepValues&, StepValues&, int) const {}
   __device__ void rescale(float, float) const {}
   __device__ void end_tile(Result&) const {}
+  __device__ bool has_dropped(int) const { return false; }
+  __device__ void finish() const {}
   __device__ bool needs_recentring() const { return false; }
   __device__ void recentre(float, float) const {}
 };

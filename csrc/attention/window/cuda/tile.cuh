@@ -6,9 +6,6 @@
 
 namespace pointattn::attention::window {
 
-// Exponents count in powers of two, which is exact enough for logits up to kLargestLogit.
-constexpr float kLargestLogit = 4096;
-
 // The first of this warp's rows in a tile.
 __device__ __forceinline__ int warp_row() {
   return threadIdx.x / kWarp * kFragment;
@@ -21,16 +18,17 @@ struct alignas(16) RowStats {
   float delta;
 };
 
+template <typename T>
 __device__ __forceinline__ RowStats row_stats(const Summary<float>& query) {
   const float varies = query.normaliser != 1;
-  return {fma(query.highest, kLog2e, -__log2f(query.normaliser)), varies, query.delta * varies};
+  return {lse_of<T>(query), varies, query.delta * varies};
 }
 
 // Coordinate is what a way of reading the tables keeps of an offset.
 template <typename T, int kRows, typename Traits, typename Coordinate>
 struct Side {
-  Matrix<T, kRows, Traits::kChannels> x, y;  // q and dout, or k and v
-  alignas(16) Coordinate coords[Traits::kAxes][kRows];
+  Matrix<T, kRows, Traits::kChannels> x, y;                 // q and dout, or k and v
+  alignas(16) Coordinate coords[Traits::kAxes][kRows + 8];  // Each axis begins in other banks.
 };
 
 // Half a row on its way from global memory. One that is absent comes as zeros.
@@ -52,7 +50,8 @@ struct Fetch {
   // The first of two dependent loads, which a caller starts early. From `end` on, rows are absent.
   __device__ __forceinline__ static Site locate(const WindowView<T>& view, unsigned first,
                                                 unsigned end) {
-    return first + row() < end ? view.sites[first + row()] : Site{{}, -1};
+    const Positions& side = kIsOwn ? view.own(pass) : view.others(pass);
+    return first + row() < end ? side.sites[first + row()] : Site{{}, -1};
   }
 
   __device__ __forceinline__ Fetch(const WindowView<T>& view, int head, unsigned first,
@@ -71,7 +70,7 @@ struct Fetch {
     read(x, kIsQuery ? view.queries.q : view.keys.k);
     if (kHasY) read(y, kIsQuery ? view.queries.dout : view.keys.v);
     if (kIsQuery && pass == Pass::keys) {
-      summary = view.summaries[add_product(first + row(), head, view.points)];
+      summary = view.summaries[add_product(first + row(), head, view.of_queries.count)];
     } else if (kIsQuery && pass == Pass::queries) {
       Bits out[kPacks] = {}, rest[kPacks] = {};
       read(out, view.queries.out);
@@ -98,7 +97,7 @@ struct Fetch {
     }
 #pragma unroll
     for (int a = 0; a < Traits::kAxes && threadIdx.x % 2 == 0; ++a) {
-      side.coords[a][target] = terms.coordinate(a, site.offsets[a], kIsQuery);
+      side.coords[a][target] = terms.coordinate(a, site, kIsQuery);
     }
   }
 };

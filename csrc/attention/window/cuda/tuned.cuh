@@ -1,4 +1,5 @@
-// Chooses the tuned kernel of a pass: the tensor cores for half types, look-ups for float32.
+// Chooses the tuned kernel of a call with tables: the tensor cores for half types, and look-ups for
+// float32.
 #pragma once
 
 #include "attention/window/cuda/lookup.cuh"
@@ -17,12 +18,47 @@ struct Tuned {
   int parts = 1;  // of a block
 };
 
-template <typename F>
+// SphereFormer's and Swin3D's tables.
+using Cubic = Traits<16, 3, kAllVectorTables, 24>;
+
+constexpr int kMostLookupChannels = 64;
+
+inline int table_axes(int axes) {
+  return axes > kTunedAxes ? kMostTableAxes : kTunedAxes;
+}
+
+template <typename T>
+bool takes_cubic(const WindowView<T>& view) {
+  return Cubic::fits(view) &&
+         may_choose(sizeof(T) == 2 ? "window.tables.cubic" : "window.lookup.cubic");
+}
+
+template <int kMost = 128, typename F>
 auto dispatch_channels(int channels, F f) {
-  channels = tuned_channels(channels);
-  return channels == 16   ? f.template operator()<16>()
-         : channels == 32 ? f.template operator()<32>()
-                          : f.template operator()<64>();
+  if (channels <= 16) return f.template operator()<16>();
+  if (channels <= 32) return f.template operator()<32>();
+  if constexpr (kMost > 64) {
+    if (channels > 96) return f.template operator()<128>();
+    if (channels > 64) return f.template operator()<96>();
+  }
+  return f.template operator()<64>();
+}
+
+// Calls f<Traits, Terms>() for the tensor-core kernel that serves any sizes of this kind.
+template <typename T, typename F>
+auto dispatch_terms(const WindowView<T>& view, Kind kind, F f) {
+  if (view.axes > kTunedAxes)
+    return f.template operator()<Traits<16, kMostTableAxes>, TableTerms>();
+  return dispatch_channels(view.channels, [&]<int kChannels>() {
+    return kind == Kind::tables ? f.template operator()<Traits<kChannels>, TableTerms>()
+                                : f.template operator()<Traits<kChannels>, BiasTerms>();
+  });
+}
+
+template <typename Traits, Pass pass, template <typename, typename, Pass> class Terms, typename T>
+size_t tensor_bytes(const WindowView<T>& view, bool with_sums) {
+  using Kernel = TensorSweep<T, Traits, pass, Terms>;
+  return sizeof(typename Kernel::Shared) + Kernel::Terms::extra_bytes(view, with_sums);
 }
 
 // How many warp groups fit into a block of the look-up kernel.
@@ -34,19 +70,33 @@ int count_warp_groups(const Launcher& launch, const WindowView<float>& view, boo
   return with_sums ? std::min(most, room / Bins<Traits, pass>::size(view)) : most;
 }
 
+inline Kind kind_with_tables(const Launcher& launch, const WindowView<float>& view) {
+  const bool suits =
+      view.has_packs<kChannelPack>() && view.channels <= kMostLookupChannels &&
+      view.axes <= kTunedAxes && view.rows <= kLookupRows && may_choose("window.lookup") &&
+      dispatch_channels<kMostLookupChannels>(view.channels, [&]<int kChannels>() {
+        return count_warp_groups<Traits<kChannels>, Pass::queries>(launch, view, true) > 0;
+      });
+  return suits ? Kind::lookup : Kind::none;
+}
+
 template <typename T>
-bool suits_tuned_kernels(const Launcher& launch, const WindowView<T>& view) {
-  const char* const kind = sizeof(T) > 2              ? "window.lookup"
-                           : view.has_vector_tables() ? "window.tables"
-                                                      : "window.bias";
-  if (!tuned_channels(view.channels) || view.axes > kTunedAxes || !may_choose(kind)) return false;
-  if constexpr (std::is_same_v<T, float>) {
-    // All passes or none, so that they find the same logits.
-    return view.rows <= kLookupRows && dispatch_channels(view.channels, [&]<int kChannels>() {
-             return count_warp_groups<Traits<kChannels>, Pass::queries>(launch, view, true) > 0;
-           });
+Kind kind_with_tables(const Launcher& launch, const WindowView<T>& view) {
+  const int channels = tuned_channels(view.channels);
+  if (!view.given || !channels || !view.template has_packs<kChannelPack>()) return Kind::none;
+  const auto fits = [&]<typename Traits, template <typename, typename, Pass> class Terms>() {
+    return std::max({tensor_bytes<Traits, Pass::forward, Terms>(view, false),
+                     tensor_bytes<Traits, Pass::queries, Terms>(view, true),
+                     tensor_bytes<Traits, Pass::keys, Terms>(view, false)}) <=
+           launch.most_shared_bytes();
+  };
+  if (!view.has_vector_tables() && view.axes <= kTunedAxes && may_choose("window.bias") &&
+      dispatch_terms(view, Kind::bias, fits)) {
+    return Kind::bias;
   }
-  return sizeof(T) == 2 && view.rows <= (view.has_vector_tables() ? kMostTableRows : kMostBiasRows);
+  const bool suits = view.axes <= (channels == 16 ? kMostTableAxes : kTunedAxes) &&
+                     may_choose("window.tables") && dispatch_terms(view, Kind::tables, fits);
+  return suits ? Kind::tables : Kind::none;
 }
 
 template <typename Traits, Pass pass>
@@ -64,46 +114,28 @@ Tuned<float> lookup_kernel(const Launcher& launch, const WindowView<float>& view
           warp_groups};
 }
 
-template <typename Traits, Pass pass, template <typename, typename, Pass> class Terms, typename T>
-Tuned<T> tensor_kernel(const Launcher& launch, const WindowView<T>& view) {
-  using Kernel = TensorSweep<T, Traits, pass, Terms>;
-  const size_t bytes =
-      sizeof(typename Kernel::Shared) + Kernel::Terms::extra_bytes(view, view.sums.size > 0);
-  if (bytes > launch.most_shared_bytes()) return {};
-  return {window_tensor_kernel<T, Traits, pass, Terms>, Traits::kThreads, bytes, Traits::kTile,
-          Kernel::Terms::kName};
-}
-
-// SphereFormer's and Swin3D's tables.
-using Cubic = Traits<16, 3, kAllVectorTables, 48>;
-
-// For a view that suits. There may be none, if the GPU has too little shared memory.
+// The kernels with tables that share the tiles of a pass, in their order.
 template <Pass pass, typename T>
-Tuned<T> choose_tuned(const Launcher&, const WindowView<T>&) {
-  return {};
-}
-
-template <Pass pass>
-Tuned<float> choose_tuned(const Launcher& launch, const WindowView<float>& view) {
-  if (Cubic::fits(view) && may_choose("window.lookup.cubic")) {
-    return lookup_kernel<Cubic, pass>(launch, view);
+std::vector<Tuned<T>> choose_tuned(const Launcher& launch, const WindowView<T>& view) {
+  std::vector<Tuned<T>> kernels;
+  if (view.kind == Kind::none || view.kind == Kind::plain) return kernels;
+  if constexpr (std::is_same_v<T, float>) {
+    if (takes_cubic(view)) return {lookup_kernel<Cubic, pass>(launch, view)};
+    return {dispatch_channels<kMostLookupChannels>(view.channels, [&]<int kChannels>() {
+      return lookup_kernel<Traits<kChannels>, pass>(launch, view);
+    })};
+  } else if constexpr (sizeof(T) == 2) {
+    const auto add = [&]<typename Traits, template <typename, typename, Pass> class Terms>() {
+      kernels.push_back({window_tensor_kernel<T, Traits, pass, Terms>, Traits::kThreads,
+                         tensor_bytes<Traits, pass, Terms>(view, view.sums.size > 0), Traits::kTile,
+                         Terms<T, Traits, pass>::kName});
+    };
+    if (view.kind == Kind::tables && takes_cubic(view)) {
+      add.template operator()<Cubic, TableTerms>();
+    }
+    dispatch_terms(view, view.kind, add);
   }
-  return dispatch_channels(view.channels, [&]<int kChannels>() {
-    return lookup_kernel<Traits<kChannels>, pass>(launch, view);
-  });
-}
-
-template <Pass pass, typename T>
-  requires(sizeof(T) == 2)
-Tuned<T> choose_tuned(const Launcher& launch, const WindowView<T>& view) {
-  if (Cubic::fits(view) && view.rows <= Cubic::kRows && may_choose("window.tables.cubic")) {
-    return tensor_kernel<Cubic, pass, TableTerms>(launch, view);
-  }
-  return dispatch_channels(view.channels, [&]<int kChannels>() {
-    return view.has_vector_tables()
-               ? tensor_kernel<Traits<kChannels>, pass, TableTerms>(launch, view)
-               : tensor_kernel<Traits<kChannels>, pass, BiasTerms>(launch, view);
-  });
+  return kernels;
 }
 
 }  // namespace pointattn::attention::window

@@ -1,0 +1,132 @@
+// Launches the plain kernel, and those before and after its backward pass.
+#pragma once
+
+#include "attention/window/cuda/plain.cuh"
+#include "attention/window/cuda/plain_sweep.cuh"
+#include "core/choices.h"
+
+namespace pointattn::attention::window {
+
+template <typename T>
+constexpr int kMostPlainChannels = sizeof(T) == 2 ? 256 : 128;
+
+// One backward pass pays for heads up to this wide, in windows from this large on.
+constexpr int kMostOnePassChannels = 32, kLeastOnePassSize = 256;
+
+// A team of `lanes` threads takes a query and head, and also clears its sums of dq.
+template <typename T, int V>
+__global__ void summarise_kernel(const __grid_constant__ PlainCall<T> call, int lanes) {
+  const WindowView<T>& view = call.view;
+  const int64_t rows = int64_t{view.of_queries.count} * view.heads;
+  const int64_t team = global_thread() >> __popc(lanes - 1), own = min(team, rows - 1);
+  const int lane = threadIdx.x & (lanes - 1), position = own / view.heads,
+            head = own - int64_t{position} * view.heads;
+  const int point = view.of_queries.members[position].point;
+  const Stats<float> stats = view.queries.stats[view.row_of(point, head)];
+  float delta = 0;
+  for (int channel = lane * V; channel < view.channels; channel += lanes * V) {
+    const auto of = [&](Rows<T> x) {
+      return widen(load<V>(x[point] + head * view.channels + channel));
+    };
+    const auto& [q, dout, out, rest, all_stats] = view.queries;
+    delta = add_dot(delta, of(dout), kHasRest<T> ? of(out) + of(rest) : of(out));
+  }
+  Summary<float> summary{stats[0], normaliser(stats[1]), reduce_lanes(delta, 1, lanes, Plus{})};
+  summary.lse = lse_of<T>(summary);
+  if (team >= rows) return;
+  const int64_t row = add_product(position, head, view.of_queries.count);
+  if (lane == 0) view.summaries[row] = summary;
+  for (int unit = lane; unit < call.dq.units; unit += lanes)
+    call.dq.data[row * call.dq.units + unit] = {};
+}
+
+// A thread takes a unit of the sums, and a block's threads take all heads of a few queries.
+template <typename T>
+__global__ void write_dq_kernel(const __grid_constant__ PlainCall<T> call) {
+  const WindowView<T>& view = call.view;
+  const int64_t own = global_thread() / call.dq.units, position = own / view.heads;
+  const int unit = global_thread() - own * call.dq.units, head = own - position * view.heads;
+  if (position >= view.of_queries.count) return;
+  const int64_t row = add_product(position, head, view.of_queries.count);
+  const Pack<float, 4> dq = load<4>(call.dq.data[row * call.dq.units + unit].values) * view.scale;
+  T* const target =
+      view.dq + view.row_of(view.of_queries.members[position].point, head) * view.channels;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int channel = DqSums::channel_of(unit) + 8 * half;
+    if (channel < view.channels) {
+      *reinterpret_cast<uint32_t*>(target + channel) = rounded<T>(dq[2 * half], dq[2 * half + 1]);
+    }
+  }
+  if (!isfinite(sum_lanes(dq))) view.leave(Pass::queries, head, position, Left::result);
+}
+
+template <typename T, int kChannels = kFragment, typename F>
+auto dispatch_plain(int channels, F f) {
+  if constexpr (kChannels < kMostPlainChannels<T>) {
+    if (channels > kChannels) return dispatch_plain<T, 2 * kChannels>(channels, f);
+  }
+  return f.template operator()<kChannels>();
+}
+
+template <typename T, int kChannels, Pass pass, bool kAddsDq = false>
+constexpr size_t kPlainBytes = sizeof(typename PlainSweep<T, kChannels, pass, kAddsDq>::Shared);
+
+template <typename T>
+bool suits_plain(const Launcher& launch, const WindowView<T>& view) {
+  return view.scale > 0 && view.channels <= kMostPlainChannels<T> &&
+         (std::is_same_v<T, Half> || launch.architecture() >= 80) &&
+         dispatch_plain<T>(view.channels, [&]<int kChannels>() {
+           return std::max({kPlainBytes<T, kChannels, Pass::forward>,
+                            kPlainBytes<T, kChannels, Pass::queries>,
+                            kPlainBytes<T, kChannels, Pass::keys>}) <= launch.most_shared_bytes();
+         });
+}
+
+template <int kChannels, Pass pass, bool kAddsDq = false, typename T>
+void launch_plain(const Launcher& launch, const PlainCall<T>& call) {
+  using Kernel = PlainSweep<T, kChannels, pass, kAddsDq>;
+  note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
+  const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
+  launch(window_plain_kernel<T, kChannels, pass, kAddsDq>,
+         tiles * call.view.heads * Kernel::kSlices, Kernel::kThreads,
+         sizeof(typename Kernel::Shared), call);
+}
+
+template <typename T>
+void summarise(const Launcher& launch, const PlainCall<T>& call) {
+  const int lanes = lanes_for(ceil_div(call.view.channels, kLoadWidth<T>));
+  const int64_t threads = int64_t{call.view.of_queries.count} * call.view.heads * lanes;
+  launch(call.has_wide_packs ? summarise_kernel<T, kLoadWidth<T>> : summarise_kernel<T, kPlainPack>,
+         ceil_div(threads, kThreads), kThreads, 0, call, lanes);
+}
+
+template <typename T>
+void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view) {
+  PlainCall<T> call{view, {}, view.template has_packs<kLoadWidth<T>>()};
+  dispatch_plain<T>(view.channels, [&]<int kChannels>() {
+    if (!view.summaries) return launch_plain<kChannels, Pass::forward>(launch, call);
+    if constexpr (sizeof(T) == 2 && kChannels <= kMostOnePassChannels) {
+      if (!view.is_ordered && view.mean_size() >= kLeastOnePassSize &&
+          kPlainBytes<T, kChannels, Pass::keys, true> <= launch.most_shared_bytes() &&
+          may_choose("window.plain.one_pass")) {
+        call.dq.units = DqSums::units_for(view.channels);
+        const int64_t units = int64_t{view.of_queries.count} * view.heads * call.dq.units;
+        call.dq.data = arena.allocate<Pack<float, 4>>(units);
+        summarise(launch, call);
+        launch_plain<kChannels, Pass::keys, true>(launch, call);
+        return launch(write_dq_kernel<T>, ceil_div(units, kThreads), kThreads, 0, call);
+      }
+    }
+    summarise(launch, call);
+    launch_plain<kChannels, Pass::queries>(launch, call);
+    launch_plain<kChannels, Pass::keys>(launch, call);
+  });
+}
+
+// Each type has a file of its own, so that they compile side by side.
+#define POINTATTN_INSTANTIATE_PLAIN(T)                              \
+  template bool suits_plain(const Launcher&, const WindowView<T>&); \
+  template void run_plain(const Launcher&, Arena&, const WindowView<T>&);
+
+}  // namespace pointattn::attention::window

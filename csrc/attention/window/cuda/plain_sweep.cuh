@@ -1,0 +1,489 @@
+// A pass of window_attention without tables, on the tensor cores, in the layout of sweep.cuh.
+// Block:  one head of the tiles that begin in a stretch of positions. A large window has tiles of
+//         its own, counted from its start, and small ones share a tile.
+// Warp:   a few fragments of own positions, in registers. It takes a chunk of others without masks
+//         if all pairs count, and otherwise the fragments that have any, one by one.
+// Shared: two chunks, of which one is being gathered. For narrow heads the exponentials bound the
+//         speed, so the keys' pass can also find dq: its warps' shares meet here, and then go to
+//         global sums by atomics.
+// A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
+// whose result is not finite is left to the general kernel.
+#pragma once
+
+#include "attention/window/cuda/plain_chunks.cuh"
+#include "attention/window/cuda/plain_shapes.cuh"
+
+namespace pointattn::attention::window {
+
+// The sums of dq, by head and position. A unit holds a lane's four elements of a fragment's row.
+struct DqSums {
+  Pack<float, 4>* data = nullptr;
+  int units = 0;  // of a row
+
+  static int units_for(int channels) {
+    return channels / kFragment * 4 + std::min(channels % kFragment / 2, 4);
+  }
+
+  // Of the unit's first two elements. The others are 8 channels further on.
+  __device__ static int channel_of(int unit) { return unit / 4 * kFragment + unit % 4 * 2; }
+};
+
+template <typename T>
+struct PlainCall {
+  WindowView<T> view;
+  DqSums dq;
+  bool has_wide_packs;  // whether rows can be copied 16 bytes at a time
+};
+
+template <typename T, int kChannels, Pass pass, bool kAddsDq>
+class PlainSweep {
+ public:
+  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, kAddsDq);
+  static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = kShape.warps;
+  static constexpr int kSlices = kShape.slices, kStep = kShape.step, kBlocks = kShape.blocks;
+  static constexpr int kThreads = kWarps * kWarp, kTile = kWarps * kFragments * kFragment;
+  static constexpr int kDepth = kChannels / kFragment, kResults = kDepth / kSlices;
+  static constexpr bool kOwnsKeys = pass == Pass::keys;
+
+  struct Stage {
+    Chunk<T, kChunk, kChannels> x, y;  // k and v, or q and dout
+    int points[kChunk];
+    Summary<float> summaries[kOwnsKeys ? kChunk : 1];
+    Pack<float, 4> dq[kAddsDq ? kWarps : 1][kAddsDq ? kDepth * kChunk * 4 : 1];
+  };
+
+  struct Shared {
+    Stage stages[2];
+    Span others[kTile];  // of each own row
+  };
+
+  __device__ PlainSweep(const PlainCall<T>& call, Shared& shared)
+      : call_(call),
+        view_(call.view),
+        shared_(shared),
+        head_(blockIdx.x / kSlices % view_.heads),
+        first_channel_(blockIdx.x % kSlices * kResults * kFragment) {}
+
+  __device__ __forceinline__ void run() {
+    if (view_.channels < kChannels) clear_chunks();
+    const unsigned first = blockIdx.x / kSlices / view_.heads * kTile;
+    const unsigned last = min(first + kTile, unsigned(own().count));
+    unsigned begin = first;
+    Span window = window_at(first);
+    const Span later = window_at(last - 1);
+    if (is_large(window)) {
+      begin = min(first + (kTile - (first - window.begin) % kTile) % kTile, window.end);
+    }
+    while (begin < last) {
+      if (begin >= window.end) window = begin >= later.begin ? later : Span{};
+      const unsigned end = is_large(window)  ? min(begin + kTile, window.end)
+                           : is_large(later) ? later.begin
+                                             : last;
+      take_tile({std::exchange(begin, end), end});
+      if (begin < last) __syncthreads();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ const Positions& own() const { return view_.own(pass); }
+  __device__ __forceinline__ float to_exponent() const { return view_.scale * kLog2e; }
+  __device__ __forceinline__ static bool is_large(Span x) { return x.end - x.begin >= kTile; }
+  __device__ __forceinline__ static int warp() { return threadIdx.x / kWarp; }
+
+  // In the tile, for the lane's r-th row of fragment f.
+  __device__ __forceinline__ static int own_row(int f, int r) {
+    return (warp() * kFragments + f) * kFragment + lane_row() + 8 * r;
+  }
+
+  __device__ __forceinline__ Span window_at(unsigned position) const {
+    const int window = own().members[position].window;
+    return {unsigned(own().ptr[window]), unsigned(own().ptr[window + 1])};
+  }
+
+  __device__ __forceinline__ void clear_chunks() const {
+    for (Stage& stage : shared_.stages) {
+      for (int i = threadIdx.x; i < 2 * sizeof(stage.x) / sizeof(uint4); i += kThreads) {
+        reinterpret_cast<uint4*>(&stage)[i] = {};
+      }
+    }
+  }
+
+  // Starts to list the others from `first` on. Those from `end` on repeat the one before. A load
+  // into registers would make the warp wait for it at once.
+  __device__ __forceinline__ void locate(Stage& stage, unsigned first, unsigned end) const {
+    static_assert(kChunk <= kThreads);
+    if (threadIdx.x >= kChunk) return;
+    const Member* const member = view_.others(pass).members + min(first + threadIdx.x, end - 1);
+    start_copy<sizeof(int)>(stage.points + threadIdx.x, &member->point);
+  }
+
+  // Starts to fill a stage with the others that it lists, and to list the next in `later`.
+  __device__ __forceinline__ void gather(Stage& stage, Stage& later, unsigned first,
+                                         unsigned end) const {
+    const auto gather_both = [&]<int V>() {
+      gather_chunk<V, kThreads>(stage.x, kOwnsKeys ? view_.queries.q : view_.keys.k, stage.points,
+                                head_, view_.channels);
+      gather_chunk<V, kThreads>(stage.y, kOwnsKeys ? view_.queries.dout : view_.keys.v,
+                                stage.points, head_, view_.channels);
+    };
+    if (call_.has_wide_packs) {
+      gather_both.template operator()<kLoadWidth<T>>();
+    } else {
+      gather_both.template operator()<kPlainPack>();
+    }
+    if (kOwnsKeys && threadIdx.x < kChunk) {
+      start_copy(stage.summaries + threadIdx.x,
+                 view_.summaries_of(head_) + min(first + threadIdx.x, end - 1));
+    }
+    locate(later, first + kChunk, end);
+    end_copy_group();
+  }
+
+  __device__ __forceinline__ void take_tile(Span tile) {
+    const Span others{unsigned(own().members[tile.begin].begin),
+                      unsigned(own().members[tile.end - 1].end)};
+    Member members[2 * kFragments];
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) members[i] = own().members[own_position(tile, i)];
+    if (others.begin < others.end) {
+      locate(shared_.stages[0], others.begin, others.end);
+      end_copy_group();
+      wait_for_copies<0>();
+      __syncthreads();
+      gather(shared_.stages[0], shared_.stages[1], others.begin, others.end);
+    }
+    load_own(tile, members);
+    int turn = 0;
+    unsigned first = others.begin;
+    for (; first < others.end; first += kChunk, turn ^= 1) {
+      wait_for_copies<0>();
+      __syncthreads();
+      Stage& idle = shared_.stages[turn ^ 1];
+      if (first + kChunk < others.end)
+        gather(idle, shared_.stages[turn], first + kChunk, others.end);
+      if (kAddsDq && first > others.begin) add_dq(idle, first - kChunk, others.end);
+      take_chunk(shared_.stages[turn], first);
+    }
+    if (kAddsDq && first > others.begin) {
+      __syncthreads();
+      add_dq(shared_.stages[turn ^ 1], first - kChunk, others.end);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const unsigned position = tile.begin + own_row(i / 2, i % 2);
+      if (position < tile.end) write_row(i / 2, i % 2, position);
+    }
+  }
+
+  // Of the lane's i-th row. Rows beyond the tile repeat its last, and are not written.
+  __device__ __forceinline__ static unsigned own_position(Span tile, int i) {
+    return min(tile.begin + own_row(i / 2, i % 2), tile.end - 1);
+  }
+
+  __device__ __forceinline__ void load_own(Span tile, const Member (&members)[2 * kFragments]) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int f = i / 2, r = i % 2;
+      const Member member = members[i];
+      if (lane_column() == 0)
+        shared_.others[own_row(f, r)] = {unsigned(member.begin), unsigned(member.end)};
+      const auto read = [&](Parts<T>(&target)[kDepth], Rows<T> rows) {
+        const T* const source =
+            rows.data + add_product(head_ * view_.channels, member.point, rows.stride);
+#pragma unroll
+        for (int half = 0; half < 2 * kDepth; ++half) {
+          const int channel = 8 * half + lane_column();
+          Word<2 * sizeof(T)> pair = {};
+          if (channel < view_.channels) pair = same_bits<decltype(pair)>(load<2>(source + channel));
+          target[half / 2].set(half % 2 * 2 + r, same_bits<Pack<T, 2>>(pair));
+        }
+      };
+      read(x_[f], kOwnsKeys ? view_.keys.k : view_.queries.q);
+      if (pass != Pass::forward) read(y_[f], kOwnsKeys ? view_.keys.v : view_.queries.dout);
+      if (pass == Pass::forward) reference_[f][r] = -2 * kLargestLogit<T> * kLog2e;
+      if (pass == Pass::queries) {
+        const Summary<float> summary = view_.summaries_of(head_)[own_position(tile, i)];
+        reference_[f][r] = summary.lse, delta_[f][r] = summary.delta;
+      }
+    }
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      sum_[f] = {};
+#pragma unroll
+      for (int d = 0; d < kResults; ++d) result_[f][d] = dv_[f][d] = {};
+#pragma unroll
+      for (int i = 0; i < 4 * kDepth && kAddsDq; ++i) {
+        const bool exists = tile.begin + own_row(f, i % 2) < tile.end;
+        keys_[f][i / 4][i % 4] = transposed(exists ? x_[f][i / 4].of[0][i % 4] : 0);
+      }
+    }
+    __syncwarp();
+    const int row = warp() * kFragments * kFragment;
+    const Span upper = shared_.others[row],
+               lower = shared_.others[row + kFragments * kFragment - 1];
+    const bool is_idle = tile.begin + row >= tile.end;
+    any_ = {upper.begin, is_idle ? 0 : lower.end};
+    all_ = {lower.begin, is_idle ? 0 : upper.end};
+  }
+
+  __device__ __forceinline__ void take_chunk(Stage& stage, unsigned first) {
+    if (first >= all_.begin && first + kChunk <= all_.end) {
+#pragma unroll 1
+      for (int row = 0; row < kChunk; row += kStep * kFragment) step<kStep, false>(stage, row, 0);
+      return;
+    }
+#pragma unroll 1
+    for (int row = 0; row < kChunk; row += kFragment) {
+      if (first + row < any_.end && first + row + kFragment > any_.begin) {
+        step<1, true>(stage, row, first + row);
+      } else if constexpr (kAddsDq) {
+        for (int d = 0; d < kDepth; ++d) share_dq(stage, row, d, {});
+      }
+    }
+  }
+
+  // A bit for each element of an Accumulator, set where the pair counts.
+  __device__ __forceinline__ unsigned mask(int f, unsigned position) const {
+    const auto from = [&](unsigned bound) {
+      return __funnelshift_lc(0, ~0u, max(bound, position) - position);
+    };
+    unsigned bits = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Span others = shared_.others[own_row(f, r)];
+      bits |= ((from(others.begin) & ~from(others.end)) >> lane_column() & 0x303) << 2 * r;
+    }
+    return bits % 16 | bits >> 4;
+  }
+
+  // sums[f][n] += own[f] . the n-th fragment of others from `row` on
+  template <int kCount>
+  __device__ __forceinline__ void dot(Accumulator (&sums)[kFragments][kCount],
+                                      const Parts<T> (&own)[kFragments][kDepth],
+                                      const Chunk<T, kChunk, kChannels>& others, int row) const {
+#pragma unroll
+    for (int i = 0; i < kDepth * kCount; ++i) {
+      const int d = i / kCount, n = i % kCount;
+      const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) multiply(sums[f][n], own[f][d], factor);
+    }
+  }
+
+  // totals[f] += terms[f] * the fragment of others at `row`
+  __device__ __forceinline__ void weigh(Accumulator (&totals)[kFragments][kResults],
+                                        const Parts<T> (&terms)[kFragments],
+                                        const Chunk<T, kChunk, kChannels>& others, int row) const {
+#pragma unroll
+    for (int d = 0; d < kResults; ++d) {
+      const auto factor = others.template factor<true>(row, first_channel_ + d * kFragment);
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) multiply(totals[f][d], terms[f], factor);
+    }
+  }
+
+  template <int kCount, bool kIsMasked>
+  __device__ __forceinline__ void step(Stage& stage, int row, unsigned position) {
+    Accumulator logits[kFragments][kCount];
+    dot(logits, x_, stage.x, row);
+    if constexpr (pass == Pass::forward) {
+#pragma unroll
+      for (int f = 0; f < kFragments && kIsMasked; ++f) {
+        const unsigned bits = mask(f, position);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) logits[f][0][e] = bits >> e & 1 ? logits[f][0][e] : -INFINITY;
+      }
+      attend(stage, logits, row);
+    } else {
+      pull_back<kIsMasked>(stage, logits, row, position);
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void attend(const Stage& stage,
+                                         Accumulator (&logits)[kFragments][kCount], int row) {
+    float highest[kFragments][2], excess = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int f = i / 2, r = i % 2;
+      float& own = highest[f][r] = logits[f][0][2 * r];
+#pragma unroll
+      for (int e = 1; e < 4 * kCount; ++e)
+        own = fmax(own, logits[f][e / 4][e % 4 / 2 * 4 + 2 * r + e % 2]);
+      excess = fmax(excess, fma(own, to_exponent(), -reference_[f][r]));
+    }
+    if (__any_sync(kAllLanes, excess > kHeadroom)) raise(highest);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      Parts<T> weights[kFragments];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+#pragma unroll
+        for (int e = 0; e < 8; ++e)
+          logits[f][n][e] = weight(logits[f][n][e], reference_[f][half_of(e)]);
+        // The sum is of the rounded weights, so that what the values have in common is kept.
+        weights[f].set(logits[f][n]);
+        add_row_sums(sum_[f], weights[f]);
+      }
+      weigh(result_, weights, stage.y, row + n * kFragment);
+    }
+  }
+
+  // In float32 the product is rounded first, so that the weight of a lone key is exactly 1.
+  __device__ __forceinline__ float weight(float logit, float reference) const {
+    return power_of_two(kParts<T> > 1 ? __fmul_rn(logit, to_exponent()) - reference
+                                      : fma(logit, to_exponent(), -reference));
+  }
+
+  __device__ __forceinline__ void raise(const float (&logits)[kFragments][2]) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      float factors[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float highest = __fmul_rn(reduce_lanes(logits[f][r], 1, 4, Max{}), to_exponent());
+        const float raised = fmax(reference_[f][r], highest);
+        factors[r] = power_of_two(std::exchange(reference_[f][r], raised) - raised);
+      }
+#pragma unroll
+      for (Accumulator& total : result_[f]) total.scale(factors[0], factors[1]);
+      sum_[f].scale(factors[0], factors[1]);
+    }
+  }
+
+  template <bool kIsMasked, int kCount>
+  __device__ __forceinline__ void pull_back(Stage& stage, Accumulator (&logits)[kFragments][kCount],
+                                            int row, unsigned position) {
+    const auto query = [&](int f, int n, int e) {
+      return kOwnsKeys ? stage.summaries[row + n * kFragment + column_of(e)]
+                       : Summary<float>{0, 0, delta_[f][half_of(e)], reference_[f][half_of(e)]};
+    };
+    Accumulator dweights[kFragments][kCount];
+#pragma unroll
+    for (int i = 0; i < kFragments * kCount * 8; ++i) {
+      const int f = i / 8 / kCount, n = i / 8 % kCount, e = i % 8;
+      dweights[f][n][e] = -query(f, n, e).delta;
+    }
+    dot(dweights, y_, stage.y, row);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      Parts<T> weights[kFragments], dlogits[kFragments];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        const unsigned bits = kIsMasked ? mask(f, position) : ~0u;
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          const bool counts = bits >> e & 1;
+          // As in softmax_grad. For half types only a lone key matters, whose step has a mask.
+          const bool varies =
+              !(kOwnsKeys && (kIsMasked || kParts<T> > 1)) || query(f, n, e).normaliser != 1;
+          const float own = weight(logits[f][n][e], query(f, n, e).lse);
+          logits[f][n][e] = counts ? own : 0;
+          dweights[f][n][e] = counts ? (varies ? own : 0) * dweights[f][n][e] : 0;
+        }
+        weights[f].set(logits[f][n]), dlogits[f].set(dweights[f][n]);
+      }
+      if (kOwnsKeys) weigh(dv_, weights, stage.y, row + n * kFragment);
+      weigh(result_, dlogits, stage.x, row + n * kFragment);
+      if constexpr (kAddsDq) find_dq(stage, dlogits, row + n * kFragment);
+    }
+  }
+
+  __device__ __forceinline__ void find_dq(Stage& stage, const Parts<T> (&dlogits)[kFragments],
+                                          int row) const {
+    Accumulator dq[kDepth];
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const Fragment& x = dlogits[f].of[0];
+      const Fragment by_query{transposed(x[0]), transposed(x[2]), transposed(x[1]),
+                              transposed(x[3])};
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) multiply<T>(dq[d], by_query, keys_[f][d]);
+    }
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) share_dq(stage, row, d, dq[d]);
+  }
+
+  __device__ __forceinline__ static void share_dq(Stage& stage, int row, int d,
+                                                  const Accumulator& dq) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      stage.dq[warp()][(d * kChunk + row + 8 * r) * 4 + threadIdx.x % kWarp] = {
+          dq[2 * r], dq[2 * r + 1], dq[2 * r + 4], dq[2 * r + 5]};
+    }
+  }
+
+  __device__ __forceinline__ void add_dq(const Stage& stage, unsigned first, unsigned end) const {
+#pragma unroll
+    for (int turn = 0; turn < kDepth * kChunk * 4; turn += kThreads) {
+      const unsigned i = turn + threadIdx.x, position = first + i / 4 % kChunk;
+      const int unit = i / (4 * kChunk) * 4 + i % 4;
+      if (position >= end || unit >= call_.dq.units) continue;
+      Pack<float, 4> sum = stage.dq[0][i];
+#pragma unroll
+      for (int w = 1; w < kWarps; ++w) sum = sum + stage.dq[w][i];
+      const int64_t row = add_product(position, head_, view_.of_queries.count);
+      atomic_add(call_.dq.data[row * call_.dq.units + unit].values, sum);
+    }
+  }
+
+  __device__ __forceinline__ void write_row(int f, int r, unsigned position) const {
+    const int64_t row = add_product(uint32_t(head_), own().members[position].point, view_.heads);
+    float factor = view_.scale, probe = 0;
+    if (pass == Pass::forward) {
+      const float highest = reference_[f][r] * (1 / kLog2e);
+      if (!(fabs(highest) <= kLargestLogit<T>)) probe = NAN;
+      if (lane_column() == 0) view_.queries.stats[row] = {highest, sum_[f][2 * r]};
+      factor = normaliser(sum_[f][2 * r]);
+    }
+    if (pass == Pass::queries && view_.summaries_of(head_)[position].normaliser == 1) factor = 0;
+#pragma unroll
+    for (int half = 0; half < 2 * kResults; ++half) {
+      const int channel = first_channel_ + 8 * half + lane_column(), e = half % 2 * 4 + 2 * r;
+      const auto write = [&](T* rows, const Pack<float, 2>& pair) {
+        probe += pair[0] + pair[1];
+        const Pack<T, 2> narrow = rounded_pair<T>(pair);
+        if (channel < view_.channels) {
+          *reinterpret_cast<Word<sizeof(narrow)>*>(rows + row * view_.channels + channel) =
+              same_bits<Word<sizeof(narrow)>>(narrow);
+        }
+        return widen(narrow);
+      };
+      const auto pair_of = [&](const Accumulator& x) { return Pack<float, 2>{x[e], x[e + 1]}; };
+      const Pack<float, 2> result = pair_of(result_[f][half / 2]) * factor;
+      const Pack<float, 2> written = write(view_.result(pass), result);
+      if (pass == Pass::forward && kHasRest<T> && view_.rest)
+        write(view_.rest, result + written * -1.f);
+      if (kOwnsKeys) write(view_.dv, pair_of(dv_[f][half / 2]));
+    }
+    if (!isfinite(probe)) view_.leave(pass, head_, position, Left::result);
+  }
+
+  const PlainCall<T>& call_;
+  const WindowView<T>& view_;
+  Shared& shared_;
+  const int head_, first_channel_;
+
+  Span any_, all_;  // the positions that any of the warp's rows pairs with, and that all do
+  Parts<T> x_[kFragments][kDepth], y_[kFragments][kDepth];  // q and dout, or k and v
+  FragmentB keys_[kFragments][kDepth];                      // transposed, for dq
+  Accumulator result_[kFragments][kResults], dv_[kFragments][kResults];
+  Accumulator sum_[kFragments];  // of the weights
+
+  // Of the lane's two rows in each fragment. The reference is taken from each exponent.
+  float reference_[kFragments][2], delta_[kFragments][2];
+};
+
+template <typename T, int kChannels, Pass pass, bool kAddsDq>
+__global__ void __launch_bounds__(PlainSweep<T, kChannels, pass, kAddsDq>::kThreads,
+                                  PlainSweep<T, kChannels, pass, kAddsDq>::kBlocks)
+    window_plain_kernel(const __grid_constant__ PlainCall<T> call) {
+  if constexpr (kHasTensorCores<T>) {
+    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq>;
+    extern __shared__ uint4 shared[];
+    Kernel(call, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
+  }
+}
+
+}  // namespace pointattn::attention::window
