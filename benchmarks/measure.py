@@ -99,7 +99,8 @@ def replay_time(call: Call) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         call()
-    return _median(lambda: _between_events(graph.replay, 5), 0.1)
+    once = _between_events(graph.replay, 1)
+    return _median(lambda: _between_events(graph.replay, 5 if once < 10 else 1), 0.1)
 
 
 def timer(device: str, waits: bool = False) -> Callable[[Call], float]:

@@ -129,12 +129,24 @@ __device__ __forceinline__ Fragment read_quarters(uint32_t address) {
   return x;
 }
 
-// Rows in shared memory. Their padding keeps those of a fragment in different banks.
-template <typename T, int kRows, int kColumns>
-struct alignas(16) Matrix {
-  T rows[kRows][kColumns + 8];
+// Rows in shared memory. Their padding keeps those of a fragment in different banks. With
+// kIsSwizzled, each 64 columns instead form a band in the layout Swizzled<8> of warpgroup.cuh.
+template <typename T, int kRows, int kColumns, bool kIsSwizzled = false>
+struct alignas(kIsSwizzled ? 1024 : 16) Matrix {
+  static constexpr int kBand = 64, kPitch = kIsSwizzled ? kBand : kColumns + 8;
 
-  __device__ __forceinline__ T* operator[](int row) { return rows[row]; }
+  T elements[kRows * (kIsSwizzled ? kColumns : kPitch)];
+
+  __device__ __forceinline__ static unsigned place(unsigned row, unsigned column) {
+    if (!kIsSwizzled) return row * kPitch + column;
+    return (column / kBand * kRows + row) * kBand + (column % kBand ^ row % 8 * 8);
+  }
+
+  __device__ __forceinline__ T* operator[](int row)
+    requires(!kIsSwizzled)
+  {
+    return elements + row * kPitch;
+  }
 
   __device__ __forceinline__ Fragment fragment(int row, int column) const {
     return read<false, false>(row, column);
@@ -154,13 +166,14 @@ struct alignas(16) Matrix {
 
  private:
   // Reads four quarters, down and then across or the other way round, and perhaps transposes each.
+  // If it is swizzled, `row` is a multiple of 8.
   template <bool kTransposes, bool kGoesAcross>
   __device__ __forceinline__ Fragment read(int row, int column) const {
     const int lane = threadIdx.x % kWarp;
-    row += kGoesAcross ? lane / 16 * 8 + lane % 8 : lane % 16;
+    const int down = kGoesAcross ? lane / 16 * 8 + lane % 8 : lane % 16;
     column += kGoesAcross ? lane & 8 : lane / 16 * 8;
-    const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(rows)) +
-                             (row * (kColumns + 8) + column) * sizeof(T);
+    const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(elements)) +
+                             (row * kPitch + place(down, column)) * sizeof(T);
     return read_quarters<kTransposes>(address);
   }
 };

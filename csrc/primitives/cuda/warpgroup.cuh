@@ -47,11 +47,17 @@ __device__ __forceinline__ void end_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Keeps the compiler from moving any use of the sums past this point.
 template <int kRows, int kSize>
-__device__ __forceinline__ void wait_for_products(float (&sums)[kRows][kSize]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+__device__ __forceinline__ void hold(float (&sums)[kRows][kSize]) {
 #pragma unroll
   for (int i = 0; i < kRows * kSize; ++i) asm volatile("" : "+f"(sums[i / kSize][i % kSize]));
+}
+
+template <typename... Sums>
+__device__ __forceinline__ void wait_for_products(Sums&... sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  (hold(sums), ...);
 }
 
 #define POINTATTN_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
@@ -62,8 +68,7 @@ __device__ __forceinline__ void wait_for_products(float (&sums)[kRows][kSize]) {
 #define POINTATTN_WGMMA(type, columns, sums, rest, ...)                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " {" sums \
                "}, " rest ";"                                                                 \
-               : __VA_ARGS__                                                                  \
-               : "l"(a), "l"(b), "n"(int{kSumsOverLines}))
+               : __VA_ARGS__)
 #define POINTATTN_BY_TYPE(...)             \
   if constexpr (std::is_same_v<T, Half>) { \
     POINTATTN_WGMMA("f16", __VA_ARGS__);   \
@@ -71,25 +76,41 @@ __device__ __forceinline__ void wait_for_products(float (&sums)[kRows][kSize]) {
     POINTATTN_WGMMA("bf16", __VA_ARGS__);  \
   }
 
+// Each size has its own numbers for the operands that follow the sums.
+#define POINTATTN_BY_SIZE(after_16, after_32, after_64, ...)                                      \
+  if constexpr (kSize == 16) {                                                                    \
+    POINTATTN_BY_TYPE("32", POINTATTN_FIRST ", %10, %11, %12, %13, %14, %15", after_16,           \
+                      POINTATTN_16(0) : __VA_ARGS__)                                              \
+  } else if constexpr (kSize == 32) {                                                             \
+    POINTATTN_BY_TYPE("64", POINTATTN_FIRST POINTATTN_TENS("1") POINTATTN_TENS("2") ", %30, %31", \
+                      after_32, POINTATTN_16(0), POINTATTN_16(16) : __VA_ARGS__)                  \
+  } else {                                                                                        \
+    static_assert(kSize == 64);                                                                   \
+    POINTATTN_BY_TYPE("128",                                                                      \
+                      POINTATTN_FIRST POINTATTN_TENS("1") POINTATTN_TENS("2") POINTATTN_TENS("3") \
+                          POINTATTN_TENS("4") POINTATTN_TENS("5") ", %60, %61, %62, %63",         \
+                      after_64, POINTATTN_16(0), POINTATTN_16(16), POINTATTN_16(32),              \
+                      POINTATTN_16(48) : __VA_ARGS__)                                             \
+  }
+
 // Starts c += a b^T, for 2 kSize columns. A line is a row of its operand, unless kSumsOverLines.
 template <typename T, bool kSumsOverLines, int kSize>
 __device__ __forceinline__ void start_product(float (&c)[kSize], uint64_t a, uint64_t b) {
-  if constexpr (kSize == 16) {
-    POINTATTN_BY_TYPE("32", POINTATTN_FIRST ", %10, %11, %12, %13, %14, %15",
-                      "%16, %17, 1, 1, 1, %18, %18", POINTATTN_16(0))
-  } else if constexpr (kSize == 32) {
-    POINTATTN_BY_TYPE("64", POINTATTN_FIRST POINTATTN_TENS("1") POINTATTN_TENS("2") ", %30, %31",
-                      "%32, %33, 1, 1, 1, %34, %34", POINTATTN_16(0), POINTATTN_16(16))
-  } else {
-    static_assert(kSize == 64);
-    POINTATTN_BY_TYPE("128",
-                      POINTATTN_FIRST POINTATTN_TENS("1") POINTATTN_TENS("2") POINTATTN_TENS("3")
-                          POINTATTN_TENS("4") POINTATTN_TENS("5") ", %60, %61, %62, %63",
-                      "%64, %65, 1, 1, 1, %66, %66", POINTATTN_16(0), POINTATTN_16(16),
-                      POINTATTN_16(32), POINTATTN_16(48))
-  }
+  POINTATTN_BY_SIZE("%16, %17, 1, 1, 1, %18, %18", "%32, %33, 1, 1, 1, %34, %34",
+                    "%64, %65, 1, 1, 1, %66, %66", "l"(a), "l"(b), "n"(int{kSumsOverLines}))
 }
 
+// The same with each warp's rows of `a` in its registers.
+template <typename T, bool kSumsOverLines, int kSize>
+__device__ __forceinline__ void start_product(float (&c)[kSize], const Pack<uint32_t, 4>& a,
+                                              uint64_t b) {
+  POINTATTN_BY_SIZE("{%16, %17, %18, %19}, %20, 1, 1, 1, %21",
+                    "{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
+                    "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                    "r"(a[3]), "l"(b), "n"(int{kSumsOverLines}))
+}
+
+#undef POINTATTN_BY_SIZE
 #undef POINTATTN_4
 #undef POINTATTN_16
 #undef POINTATTN_TENS

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/csrc/stable/ops.h>
+
 #include "core/runtime.h"
 #include "core/tensor.h"
 
@@ -64,5 +66,24 @@ struct Kernels {
   static void table_grad(const Tensor& weight, const Tensor& x, const IndexView& index,
                          const IndexView& rel, const Tensor& out);
 };
+
+// table_grad for any L, into a new tensor.
+template <Target target>
+Tensor sum_by_table_row(const Tensor& weight, const Tensor& x, const Index& points,
+                        const Index& rel, int64_t rows) {
+  const int64_t axes = rel.tensor.size(1);
+  const Tensor out = empty(x, {axes, rows, x.size(1), x.size(2)}, acc_type(x));
+  if (rows <= kMaxPrivateRows) {
+    Kernels<target>::table_grad(weight, x, points.view, rel.view, out);
+    return out;
+  }
+  // Sorted, because even in a long table most edges fall into few rows.
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    const Index of_axis(torch::stable::select(rel.tensor, 1, axis), 0, rows);
+    Kernels<target>::aggregate(weight, of_axis.view, {x, points, 1},
+                               torch::stable::select(out, 0, axis), /*sort=*/true);
+  }
+  return out;
+}
 
 }  // namespace pointattn::segment::edge

@@ -111,19 +111,8 @@ Tensor edge_table_grad(Tensor weight, Tensor x, const Tensor& index, const Tenso
   const Index bins = check.rel(rel, weight.size(0), "A", "weight", table_rows);
   const int64_t axes = rel.size(1);
   check_table_size(check, axes, table_rows);
-  const Tensor out = empty(x, {axes, table_rows, x.size(1), x.size(2)}, acc_type(x));
-  on_target([&](auto target) {
-    if (table_rows <= kMaxPrivateRows) {
-      return Kernels<target>::table_grad(weight, x, points.view, bins.view, out);
-    }
-    // Sorted, because even in a long table most edges fall into few rows.
-    for (int64_t axis = 0; axis < axes; ++axis) {
-      const Index rows(torch::stable::select(rel, 1, axis), 0, table_rows);
-      Kernels<target>::aggregate(weight, rows.view, {x, points, 1},
-                                 torch::stable::select(out, 0, axis), /*sort=*/true);
-    }
-  });
-  return out;
+  return on_target(
+      [&](auto target) { return sum_by_table_row<target>(weight, x, points, bins, table_rows); });
 }
 
 const Operator kOperators[] = {

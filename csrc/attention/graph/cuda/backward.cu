@@ -2,9 +2,10 @@
 // computes each weight again from the row's statistics.
 // Writes: the gradients of q and bias have one owner. Those of k and v take atomics (hubs.cuh and
 //         key_lists.cuh), or in deterministic mode a sweep of their own (key_backward.cu). Those of
-//         the tables are in table_sums.cuh.
+//         the tables are in table_sums.cuh, or edge_sums.cu.
 #include "attention/graph/cuda/backward.cuh"
 #include "attention/graph/cuda/clusters.cuh"
+#include "attention/graph/cuda/edge_sums.cuh"
 #include "attention/graph/cuda/key_lists.cuh"
 #include "attention/graph/cuda/table_sums.cuh"
 
@@ -22,9 +23,10 @@ struct Backward {
   RowWriter<T> dq;
   KeySumsView<Acc<T>> key_sums;
   Scalars<T> dbias;
+  Acc<T>* factors[kTables];  // for EdgeSums, or null
   RowState<Acc<T>>* states;  // for key_backward, or null
   TableTotals<Acc<T>> totals;
-  SumWindow window;
+  SumLayout layout;
   bool is_listed;  // whether KeyLists take the shared memory
 };
 
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
   const Place place(view, sweep, std::type_identity<Tables>{});
   Tables tables(view, place);
   TableSums<T, Tables, kBackwardThreads<Tables>> sums(
-      view, place, pass.totals, pass.window,
+      view, place, pass.totals, pass.layout,
       dynamic_shared() + Tables::shared_bytes(view, blockDim.x));
   const Column<T, V> keys(view.keys.k, place.offset), values(view.keys.v, place.offset);
 
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
   KeyLists<T> lists(place, key_adder, dynamic_shared());
   const bool listed = !Tables::kAny && pass.is_listed;
   int valid = true;
-  sums.sweep(sweep, [&](const Task& task, bool tables_only) {
+  sums.sweep(sweep, [&](const Task& task, bool is_probe) {
     const int row = task.row;
     const int64_t line = add_product(place.head, max(row, 0), view.heads);
     const Pack<T, V> given[] = {place.read(view.queries.q, row), place.read(view.queries.dout, row),
@@ -74,8 +76,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
     const Stats<A> stats = load<2>(view.queries.stats[line].values);
     const auto load_batch = [&](int first) {
       const int64_t edge = task.begin + first + task.slot;
-      bool used = first + task.slot < task.count;
-      if (!Tables::kStaged && pass.window.first > 0) used = used && sums.concerns(edge);
+      const bool used = first + task.slot < task.count;
       return load_edge(view, place, tables, view.index, edge, edge, used, valid);
     };
     prefetch_edges(view, task);
@@ -86,10 +87,10 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
     const RowState<A> state =
         row_state<T, Tables>(view, place, row, stats, dout,
                              kHasRest<T> ? widen(given[2]) + widen(given[3]) : widen(given[2]));
-    const bool leads = task.writes && !tables_only;
+    const bool leads = task.writes && !is_probe;
     if (pass.states && leads && place.column == 0) pass.states[line] = state;
 
-    if (listed && !tables_only) lists.begin_task(task, q, dout);
+    if (listed && !is_probe) lists.begin_task(task, q, dout);
     Channels<T> dq = {};
     for (int first = 0; first < task.longest;) {
       const int count = task.count - first;
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
         if (place.member == step) own_weight = edge.weight, own_grad = edge.logit_grad;
         if (!place.active) return;
         dq = dq + terms.key * edge.logit_grad;
-        if (!listed && !tables_only) {
+        if (!listed && !is_probe) {
           key_adder.add(key, terms.query * edge.logit_grad, dout * edge.weight);
         }
         if (!sums.try_add(tables, rows, {edge.logit_grad, edge.logit_grad, edge.weight},
@@ -128,10 +129,16 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
       }
 
       const int64_t edge = task.begin + first + task.slot;
-      if (pass.dbias && task.slot < count && place.tile == 0 && !tables_only) {
+      if (pass.dbias && task.slot < count && place.tile == 0 && !is_probe) {
         pass.dbias.set(edge * view.heads + place.head, own_grad);
       }
-      if (listed && !tables_only) lists.add(own.point, own_weight, own_grad);
+#pragma unroll
+      for (int t = 0; t < kTables && !Tables::kStaged; ++t) {
+        if (!pass.factors[t] || task.slot >= count || place.tile > 0) continue;
+        pass.factors[t][edge * view.heads + place.head] =
+            t == kTableV ? own_weight : own_grad * (t == kTableQ ? view.scale : 1);
+      }
+      if (listed && !is_probe) lists.add(own.point, own_weight, own_grad);
       if (sums.wants(kTableBias)) sums.add_bias(edge, own.point >= 0, own_grad);
       first += task.team;
       if (first < task.longest) own = load_batch(first);
@@ -155,7 +162,7 @@ struct Call {
   bool clustered;
 };
 
-// Probes the sizes of the tables' terms, and then sweeps once for each window of their sums.
+// Probes the sizes of the tables' terms, and then sweeps.
 template <typename Tables, typename T>
 void launch_backward(const Call& call, const GraphView<T>& view) {
   using A = Acc<T>;
@@ -164,14 +171,21 @@ void launch_backward(const Call& call, const GraphView<T>& view) {
   constexpr int threads = kBackwardThreads<Tables>;
   note_choice(Tables::kName);
   Arena arena(*call.params.queries.q);
-  const auto totals = new_table_totals<A>(launch, arena, call.params, call.ordered);
   int bytes = Tables::shared_bytes(view, threads);
-  const SumWindow window =
-      Sums::first_window(view, call.params.dterms, launch.most_shared_bytes() - bytes);
-  const bool listed = !Tables::kAny && call.clustered && !call.ordered && window.rows == 0 &&
+  GraphParams in_sweep = call.params;
+  const int64_t room = launch.most_shared_bytes() - bytes;
+  SumLayout layout = Sums::plan(view, in_sweep.dterms, room);
+  std::optional<EdgeSums> edge_sums;
+  if (Sums::shared_bytes(layout, std::popcount(in_sweep.dterms.given_tables() & kAllVectorTables)) >
+      room) {
+    edge_sums.emplace(call.params);
+    in_sweep.dterms.tables = {}, layout = {};
+  }
+  const auto totals = new_table_totals<A>(launch, arena, in_sweep, call.ordered);
+  const bool listed = !Tables::kAny && call.clustered && !call.ordered && layout.rows == 0 &&
                       (call.params.keys.dk || call.params.keys.dv);
   bytes += listed ? threads / kWarp * KeyLists<T>::kWarpBytes
-                  : Sums::shared_bytes(window, totals.vectors);
+                  : Sums::shared_bytes(layout, totals.vectors);
 
   const auto kernel = backward_kernel<T, Tables>;
   const Sweep sweep(launch, view, call.segments, kernel, threads, bytes,
@@ -182,28 +196,27 @@ void launch_backward(const Call& call, const GraphView<T>& view) {
       .dbias = Scalars<T>(call.params.dterms.bias),
       .states = call.states ? output_data<RowState<A>>(*call.states) : nullptr,
       .totals = totals,
-      .window = window,
+      .layout = layout,
       .is_listed = listed,
   };
-  if (window.rows > 0) {
-    pass.window.is_probe = true;
+  if (layout.rows > 0) {
+    pass.layout.is_probe = true;
     launch(kernel, sweep.blocks(), threads, bytes, view, sweep.sample(call.segments), pass);
-    choose_scales(launch, totals, Sums::mean_units(window));
-    pass.window.is_probe = false;
+    choose_scales(launch, totals, Sums::mean_units(layout));
+    pass.layout.is_probe = false;
   }
-  do {
-    launch(kernel, sweep.blocks(), threads, bytes, view, sweep, pass);
-    pass.window.first += pass.window.rows;
-    pass.window.rows = std::min(window.rows, totals.rows - pass.window.first);
-  } while (pass.window.rows > 0);
-  store_table_grads<T>(launch, totals, call.params.dterms);
+  for (int t = 0; t < kTables && edge_sums; ++t)
+    pass.factors[t] = data_or_null<A>(edge_sums->factors[t]);
+  launch(kernel, sweep.blocks(), threads, bytes, view, sweep, pass);
+  store_table_grads<T>(launch, totals, in_sweep.dterms);
+  if (edge_sums) edge_sums->store(call.params);
 }
 
 // The shared memory that staged tables may take, and still leave room for all their sums.
+template <typename Tables>
 int64_t room_for_tables(const Call& call) {
-  using Sums = TableSums<float, StagedTables<float, float>, kThreads>;
-  const SumWindow whole =
-      Sums::first_window(GraphView<float>(call.params), call.params.dterms, INT64_MAX);
+  using Sums = TableSums<float, Tables, kThreads>;
+  const SumLayout whole = Sums::plan(GraphView<float>(call.params), call.params.dterms, INT64_MAX);
   return call.launch.most_shared_bytes() - Sums::shared_bytes(whole, kVectorTables);
 }
 
@@ -231,15 +244,21 @@ void Kernels<Target::cuda>::backward(const GraphParams& params) {
 
   const Call call = {launch, params, segments, dq, key_sums, states, ordered, order.has_value()};
   const auto choose = [&]<typename Tables, typename T>(const GraphView<T>& view) {
-    if constexpr (Tables::kStaged) {
-      const bool all_wanted = (params.dterms.given_tables() & kAllVectorTables) == kAllVectorTables;
+    const bool all_wanted = (params.dterms.given_tables() & kAllVectorTables) == kAllVectorTables;
+    if constexpr (Tables::kAnyWidth && sizeof(T) < 8) {
+      using Compact = CompactTables<T>;
+      if (all_wanted && Compact::is_complete(view) &&
+          Compact::fits(view, room_for_tables<CompactTables<float>>(call))) {
+        return launch_backward<Compact>(call, view);
+      }
+    } else if constexpr (Tables::kStaged) {
       if (all_wanted && Tables::is_complete(view)) {
         return launch_backward<typename Tables::Complete>(call, view);
       }
     }
     launch_backward<Tables>(call, view);
   };
-  dispatch_tables(params, room_for_tables(call), choose);
+  dispatch_tables(params, room_for_tables<StagedTables<float, float>>(call), choose);
   merge_pieces(launch, segments, dq);
   key_sums.finish(launch);
   if (states) key_backward(launch, params, *states);

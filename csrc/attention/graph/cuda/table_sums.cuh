@@ -10,7 +10,7 @@
 // - A term that is too large for that, or not finite, goes straight to the totals. That is slow,
 //   and rare at scales that suit the data.
 //
-// Tables too long for shared memory take one sweep for each window of their rows.
+// Sums that do not fit in shared memory are taken by edge_sums.cu instead.
 #pragma once
 
 #include "attention/graph/cuda/table_totals.cuh"
@@ -22,19 +22,18 @@ namespace pointattn::attention::graph {
 // for gradients in float32 or float64, and the second for those in half types.
 constexpr int kFineEpoch = 1 << 14, kCoarseEpoch = 1 << 16;
 
-// The table rows that one sweep sums, and their layout.
-struct SumWindow {
-  int first = 0, rows = 0;  // no rows if no table wants a gradient
-  int slots = 0;            // packs per row and table: a group's lanes, once or repeated
+struct SumLayout {
+  int rows = 0;   // none if no table wants a gradient
+  int slots = 0;  // packs per row and table: a group's lanes, once or repeated
   int epoch_edges = INT32_MAX / kWarp;
-  bool is_probe = false;  // whether the sweep only notes the sizes of the terms, of all rows
+  bool is_probe = false;  // whether the sweep only notes the sizes of the terms
 };
 
 template <typename T, typename Tables, int kBlockThreads>
 class TableSums {
   using A = Acc<T>;
   using Cell = std::conditional_t<sizeof(A) == 4, uint32_t, unsigned long long>;
-  static constexpr int V = kSumWidth<T>, kBankCells = kBankBytes / sizeof(Cell);
+  static constexpr int V = kSumWidth<T>, kBankCells = Tables::kLineBytes / sizeof(Cell);
 
   // The terms may fill this much of a cell; the rest is for their rounding.
   static constexpr A kRange = A(0.99) * (Cell{1} << (8 * sizeof(Cell) - 1));
@@ -47,49 +46,46 @@ class TableSums {
 
  public:
   // The size of a mean term, at which an epoch fills a quarter of a cell's range at most.
-  static A mean_units(const SumWindow& window) {
-    return std::min(kRange / 4 / window.epoch_edges, kLargestTerm / 128);
+  static A mean_units(const SumLayout& layout) {
+    return std::min(kRange / 4 / layout.epoch_edges, kLargestTerm / 128);
   }
 
   // A row has `slots` packs for each vector table, its scales, two counts and the bias's cell.
-  static int64_t shared_bytes(const SumWindow& window, int vectors) {
-    const int64_t cells = (Tables::kStaged ? kVectorTables : vectors) * window.slots * V + 3;
-    return window.rows * (cells * sizeof(Cell) + sizeof(RowScales));
+  static int64_t shared_bytes(const SumLayout& layout, int vectors) {
+    const int64_t cells = (Tables::kStaged ? kVectorTables : vectors) * layout.slots * V + 3;
+    return layout.rows * (cells * sizeof(Cell) + sizeof(RowScales));
   }
 
-  // The first window, in at most `bytes`.
-  static SumWindow first_window(const GraphView<T>& view, const TermTensors& dterms,
-                                int64_t bytes) {
+  // For a block that has `bytes` to spare.
+  static SumLayout plan(const GraphView<T>& view, const TermTensors& dterms, int64_t bytes) {
     if (!dterms.has_tables()) return {};
     const auto is_wide = [](const auto& table) { return table && table->element_size() > 2; };
     const int vectors = std::popcount(dterms.given_tables() % (1 << kVectorTables));
-    SumWindow window = {0, view.table_rows, std::max(view.lanes, kBankCells / V),
+    SumLayout layout = {view.table_rows, std::max(view.lanes, kBankCells / V),
                         std::ranges::any_of(dterms.tables, is_wide) ? kFineEpoch : kCoarseEpoch};
     // Repeated slots prevent bank conflicts, but tables that are not staged need room in L1.
-    if (!Tables::kStaged && shared_bytes(window, vectors) > bytes / 2) window.slots = view.lanes;
-    const int64_t needed = shared_bytes(window, vectors);
-    if (needed > bytes) window.rows = static_cast<int>(window.rows * bytes / needed);
-    return window;
+    if (!Tables::kStaged && shared_bytes(layout, vectors) > bytes / 2) layout.slots = view.lanes;
+    return layout;
   }
 
   // Its shared memory begins at `memory`.
   __device__ __forceinline__ TableSums(const GraphView<T>& view, const Place& place,
-                                       const TableTotals<A>& totals, const SumWindow& window,
+                                       const TableTotals<A>& totals, const SumLayout& layout,
                                        char* memory)
       : view_(view),
         place_(place),
         totals_(totals),
-        window_(window),
+        layout_(layout),
         cells_(reinterpret_cast<Cell*>(memory)),
         own_cell_(
             __cvta_generic_to_shared(cell(0, 0, (threadIdx.x & (slots() - 1)) * V + twist()))) {
     asm("" : "+r"(own_cell_));  // keeps the compiler from redoing this for each edge
-    if (window.is_probe) return;
-    for (int i = threadIdx.x; i < window.rows * planes() * row_cells(); i += kBlockThreads) {
+    if (layout.is_probe) return;
+    for (int i = threadIdx.x; i < layout.rows * planes() * row_cells(); i += kBlockThreads) {
       cells_[i] = 0;
     }
-    for (int row = threadIdx.x; row < window.rows; row += kBlockThreads) {
-      scales()[row] = totals.scales[int64_t{place.head} * totals.rows + window.first + row];
+    for (int row = threadIdx.x; row < layout.rows; row += kBlockThreads) {
+      scales()[row] = totals.scales[int64_t{place.head} * totals.rows + row];
       bias_cells()[row] = counts()[2 * row] = counts()[2 * row + 1] = 0;
     }
     __syncthreads();
@@ -100,7 +96,7 @@ class TableSums {
     return totals_.position[table] >= 0;
   }
 
-  // Calls f(task, tables_only) for the warp's segments.
+  // Calls f(task, is_probe) for the warp's segments.
   template <typename F>
   __device__ __forceinline__ void sweep(const Sweep& sweep, F f) {
     Cursor cursor(sweep, place_);
@@ -110,10 +106,10 @@ class TableSums {
         // Of the vector tables' cells, only threads with the same slot share any.
         room_[t] = kRange / kBlockThreads * (t == kTableBias ? 1 : slots());
       }
-      cursor.run(sweep, place_, window_.epoch_edges * kWarp / kBlockThreads,
-                 [&](const Task& task) { f(task, window_.is_probe || window_.first > 0); });
+      cursor.run(sweep, place_, layout_.epoch_edges * kWarp / kBlockThreads,
+                 [&](const Task& task) { f(task, layout_.is_probe); });
       more = __any_sync(kAllLanes, __syncthreads_or(!cursor.done(sweep)));
-      if (window_.rows == 0 || window_.is_probe) continue;
+      if (layout_.rows == 0 || layout_.is_probe) continue;
       drain();
       __syncthreads();
     }
@@ -136,7 +132,8 @@ class TableSums {
   __device__ __forceinline__ bool try_add(const Tables& tables, typename Tables::Rows rows,
                                           const A (&weights)[kVectorTables],
                                           const Channels<T> (&vectors)[kVectorTables]) {
-    if (!Tables::kAny || window_.is_probe) return !Tables::kAny;
+    if (!Tables::kAny || (!Tables::kComplete && layout_.rows == 0)) return true;
+    if (layout_.is_probe) return false;
     constexpr float kNone = Tables::kComplete ? NAN : 0;  // fmax with NaN compiles to nothing
     float finest[kVectorTables] = {kNone, kNone, kNone};
     for_own_rows(tables, rows, [&](int row) {
@@ -181,7 +178,7 @@ class TableSums {
   __device__ __forceinline__ void add_slowly(const Tables& tables, typename Tables::Rows rows,
                                              int step,
                                              const Channels<T> (&terms)[kVectorTables]) const {
-    if (window_.is_probe) {
+    if (layout_.is_probe) {
       const int active = min(place_.lanes, view_.channels / V - place_.tile * place_.lanes);
       if (place_.member != step % active) return;
       const Pack<A, 4> sizes{largest(terms[0]), largest(terms[1]), largest(terms[2]), 1};
@@ -193,9 +190,8 @@ class TableSums {
 #pragma unroll
     for (int t = 0; t < kVectorTables; ++t) {
       const auto for_gradients = [&](auto f) {
-        for_own_rows(tables, rows, [&](int row) {
-          f(totals_.gradient(window_.first + row, place_.head, t) + place_.column);
-        });
+        for_own_rows(tables, rows,
+                     [&](int row) { f(totals_.gradient(row, place_.head, t) + place_.column); });
       };
       if (wants(t)) totals_.sums.add_at_each(for_gradients, terms[t]);
     }
@@ -203,7 +199,7 @@ class TableSums {
 
   // Counts a lane's own edge, once try_add has seen it. The whole warp calls this.
   __device__ __forceinline__ void count(const Tables& tables, bool present) const {
-    if (!Tables::kAny || window_.is_probe) return;
+    if (!Tables::kAny || layout_.is_probe) return;
     for_own_rows(tables, tables.of_step(place_, place_.member), [&](int row) {
       if (present) atomicAdd(count_of(row, threadIdx.x & (slots() - 1)), 1);
     });
@@ -218,13 +214,13 @@ class TableSums {
     for (int axis = 0; axis < view_.axes; ++axis) {
       int row = -1;
       if (present && place_.tile == 0) row = axis * length + view_.rel[edge * view_.axes + axis];
-      if (window_.is_probe && row >= 0) {
+      if (layout_.is_probe && row >= 0) {
         totals_.sums.add(notes(row) + totals_.kBiasNotes, Pack<A, 2>{fabs(logit_grad), 1});
-      } else if (in_window(row - window_.first)) {
-        const float scale = scales_of(row - window_.first)[kTableBias];
+      } else if (row >= 0) {
+        const float scale = scales_of(row)[kTableBias];
         if (const A units = fabs(logit_grad) * scale; units <= fmin(room, kLargestTerm)) {
           least_room = fmin(least_room, room - units);
-          atomicAdd(bias_cells() + row - window_.first, rounded(scale, logit_grad) - rounded(0, 0));
+          atomicAdd(bias_cells() + row, rounded(scale, logit_grad) - rounded(0, 0));
         } else {
           totals_.sums.add(totals_.gradient(row, place_.head, kTableBias), Pack<A, 1>{logit_grad});
         }
@@ -233,19 +229,11 @@ class TableSums {
     room_[kTableBias] = least_room;
   }
 
-  // Whether a sweep after the first has any use for an edge.
-  __device__ __forceinline__ bool concerns(int64_t edge) const {
-    bool inside = false;
-    for_table_rows(view_.rel, view_.axes, edge,
-                   [&](int, int row) { inside |= in_window(row - window_.first); });
-    return inside;
-  }
-
  private:
   // Cells lie in lines that cover the banks once, [plane][row][table][line]. Then come the scales,
   // the cells of the bias, and the counts. Beside staged tables the strides are fixed, which saves
   // address arithmetic.
-  __device__ int slots() const { return Tables::kComplete ? kBankCells / V : window_.slots; }
+  __device__ int slots() const { return Tables::kComplete ? kBankCells / V : layout_.slots; }
   __device__ int line_cells() const {
     return Tables::kStaged ? kBankCells : min(slots() * V, kBankCells);
   }
@@ -257,19 +245,18 @@ class TableSums {
     return (Tables::kStaged ? kVectorTables : totals_.vectors) * line_cells();
   }
   __device__ Cell* cell(int row, int position, int i) const {
-    return cells_ + (i / kBankCells * window_.rows + row) * row_cells() + position * line_cells() +
+    return cells_ + (i / kBankCells * layout_.rows + row) * row_cells() + position * line_cells() +
            i % kBankCells;
   }
   __device__ RowScales* scales() const {
-    return reinterpret_cast<RowScales*>(cells_ + planes() * window_.rows * row_cells());
+    return reinterpret_cast<RowScales*>(cells_ + planes() * layout_.rows * row_cells());
   }
-  __device__ Cell* bias_cells() const { return reinterpret_cast<Cell*>(scales() + window_.rows); }
-  __device__ Cell* counts() const { return bias_cells() + window_.rows; }
+  __device__ Cell* bias_cells() const { return reinterpret_cast<Cell*>(scales() + layout_.rows); }
+  __device__ Cell* counts() const { return bias_cells() + layout_.rows; }
   __device__ Cell* count_of(int row, int slot) const {
     return counts() + 2 * row + (slot >= place_.lanes);  // A repeat of the slots has its own.
   }
   __device__ static int twist() { return threadIdx.x / 8 % V; }
-  __device__ bool in_window(uint32_t row) const { return row < window_.rows; }
 
   __device__ int64_t notes(int row) const {
     return totals_.notes(row, place_.head, place_.share % totals_.kCopies);
@@ -284,14 +271,11 @@ class TableSums {
     return widen(same_bits<RowScales>(words));
   }
 
-  // Calls f with each of an edge's rows that is in the window, counted from its first.
+  // Calls f with each of an edge's rows, if there are any sums.
   template <typename F>
   __device__ __forceinline__ void for_own_rows(const Tables& tables, typename Tables::Rows rows,
                                                F f) const {
-    tables.for_rows(rows, [&](int row) {
-      if (!Tables::kStaged) row -= window_.first;
-      if ((Tables::kStaged && (Tables::kComplete || window_.rows > 0)) || in_window(row)) f(row);
-    });
+    if (Tables::kComplete || layout_.rows > 0) tables.for_rows(rows, f);
   }
 
   __device__ __forceinline__ static A largest(const Channels<T>& x) {
@@ -315,7 +299,7 @@ class TableSums {
   __device__ __forceinline__ void drain() const {
     const auto move = [&](int table, int row, int column, A total) {
       const A value = total * normaliser(A{scales()[row][table]});
-      const int64_t first = totals_.gradient(window_.first + row, place_.head, table);
+      const int64_t first = totals_.gradient(row, place_.head, table);
       if (value != 0) totals_.sums.add(first + column, Pack<A, 1>{value});
     };
     const int tile_cells = place_.lanes * V, own = threadIdx.x & (tile_cells - 1);
@@ -323,7 +307,7 @@ class TableSums {
 #pragma unroll
     for (int t = 0; t < kVectorTables; ++t) {
       if (!wants(t)) continue;
-      for (int row = threadIdx.x / tile_cells; row < window_.rows;
+      for (int row = threadIdx.x / tile_cells; row < layout_.rows;
            row += kBlockThreads / tile_cells) {
         A total = 0;
         for (int i = own; i < slots() * V; i += tile_cells) {
@@ -333,7 +317,7 @@ class TableSums {
       }
     }
     if (!wants(kTableBias)) return;
-    for (int row = threadIdx.x; row < window_.rows; row += kBlockThreads) {
+    for (int row = threadIdx.x; row < layout_.rows; row += kBlockThreads) {
       move(kTableBias, row, 0, take(bias_cells() + row, 0));
     }
   }
@@ -341,7 +325,7 @@ class TableSums {
   const GraphView<T>& view_;
   const Place& place_;
   const TableTotals<A>& totals_;
-  const SumWindow& window_;
+  const SumLayout& layout_;
   Cell* const cells_;
   uint32_t own_cell_;  // its address in row 0 of the first table
   A room_[kTables];    // the units that this thread may still add to any one cell

@@ -20,6 +20,8 @@ __device__ __forceinline__ char* dynamic_shared() {
 }
 
 struct TableTraits {
+  static constexpr int kLineBytes =
+      kBankBytes;                           // of a table's row in shared memory, and of its sums
   static constexpr int kLanes = 0;          // a group's size, if it is fixed and all have channels
   static constexpr bool kAny = true;        // whether there may be vector tables
   static constexpr bool kBiases = true;     // whether there may be table_bias or bias
@@ -53,16 +55,16 @@ struct NoTables : TableTraits {
 // The block's head of each table in shared memory, as S, for up to three axes. Reads never
 // conflict: a narrow row is repeated to fill all banks, and each group keeps to its own copy. A
 // wide one is cut into such lines, laid out [line][row][table].
-template <typename T, typename S, bool complete = false>
+template <typename T, typename S, bool complete = false, int line_bytes = kBankBytes>
 class StagedTables : public TableTraits {
   static constexpr int V = kSumWidth<T>, kAxes = 3, kRowBits = 10;
-  static constexpr int kSlots = kBankBytes / sizeof(Pack<S, V>);
+  static constexpr int kSlots = line_bytes / sizeof(Pack<S, V>);
 
  public:
-  static constexpr int kLanes = complete ? kMinLanes : 0;
+  static constexpr int kLanes = complete ? kMinLanes : 0, kLineBytes = line_bytes;
   static constexpr bool kStaged = true, kComplete = complete;
   static constexpr const char* kName = complete ? "graph.staged.cubic" : "graph.staged";
-  static constexpr int kRowBytes = kVectorTables * kBankBytes;
+  static constexpr int kRowBytes = kVectorTables * kLineBytes;
   using Rows = uint32_t;  // kRowBits for each axis
 
   // Stratified Transformer's and SphereFormer's shape, whose kernels need no branches.
@@ -155,7 +157,7 @@ class StagedTables : public TableTraits {
   }
 
   __device__ __forceinline__ Pack<S, V>& at(int row, int table) const {
-    const uint32_t address = own_slot_ + row * kRowBytes + table * kBankBytes;
+    const uint32_t address = own_slot_ + row * kRowBytes + table * kLineBytes;
     return *static_cast<Pack<S, V>*>(__cvta_shared_to_generic(address));
   }
 
@@ -163,6 +165,10 @@ class StagedTables : public TableTraits {
   uint32_t own_slot_;
   Rows own_rows_ = 0;
 };
+
+// That shape without the repeats, for backward on a GPU with 99 KB. Half of the reads conflict.
+template <typename T>
+using CompactTables = StagedTables<T, float, true, kBankBytes / 2>;
 
 // Tables of any size, in the accumulation type, read through L1. Shared memory holds the rows of
 // each warp's batch, laid out [axis][thread].

@@ -1,5 +1,6 @@
-// The Terms of a call with table_bias alone, which is looked up pair by pair. Coordinates may have
-// any range. For the gradient, each three lanes share a private table, and take its axes in turns.
+// The Terms of a call without vector tables: nothing, or table_bias, looked up pair by pair.
+// Coordinates may have any range. For the gradient, each three lanes share a private table, and
+// take its axes in turns.
 #pragma once
 
 #include "attention/window/cuda/terms.cuh"
@@ -58,9 +59,10 @@ class BiasTerms : public NoTerms<Traits> {
     }
   }
 
-  __device__ __forceinline__ bool has_after_scale() const { return true; }
+  __device__ __forceinline__ bool has_after_scale() const { return view_.axes > 0; }
 
   __device__ __forceinline__ void add_after_scale(StepValues& logits, int first) const {
+    if (view_.axes == 0) return;
 #pragma unroll
     for (int n = 0; n < kStep; ++n) {
 #pragma unroll

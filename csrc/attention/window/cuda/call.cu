@@ -6,12 +6,17 @@
 namespace pointattn::attention::window {
 namespace {
 
+// In smaller windows, the kernels with tables are faster also without any.
+constexpr int kLeastPlainSize = 16;
+
 template <typename T>
 Kind choose_kind(const Launcher& launch, const WindowView<T>& view) {
   if (view.of_queries.count == 0 || view.of_keys.count == 0) return Kind::none;
   if constexpr (sizeof(T) < 8) {
-    if (!view.given && may_choose("window.plain") && suits_plain(launch, view)) return Kind::plain;
-    if (launch.architecture() >= 80) return kind_with_tables(launch, view);
+    const bool is_plain = !view.given && may_choose("window.plain") && suits_plain(launch, view);
+    if (is_plain && view.mean_size() >= kLeastPlainSize) return Kind::plain;
+    const Kind kind = launch.architecture() >= 80 ? kind_with_tables(launch, view) : Kind::none;
+    return kind == Kind::none && is_plain ? Kind::plain : kind;
   }
   return Kind::none;
 }

@@ -7,8 +7,7 @@
 
 namespace pointattn::attention::window {
 
-template <typename T>
-constexpr int kMostPlainChannels = sizeof(T) == 2 ? 256 : 128;
+constexpr int kMostPlainChannels = 256;
 
 // One backward pass pays for heads up to this wide, in windows from this large on.
 constexpr int kMostOnePassChannels = 32, kLeastOnePassSize = 256;
@@ -63,34 +62,29 @@ __global__ void write_dq_kernel(const __grid_constant__ PlainCall<T> call) {
 
 template <typename T, int kChannels = kFragment, typename F>
 auto dispatch_plain(int channels, F f) {
-  if constexpr (kChannels < kMostPlainChannels<T>) {
+  if constexpr (kChannels < kMostPlainChannels) {
     if (channels > kChannels) return dispatch_plain<T, 2 * kChannels>(channels, f);
   }
   return f.template operator()<kChannels>();
 }
 
-template <typename T, int kChannels, Pass pass, bool kAddsDq = false>
-constexpr size_t kPlainBytes = sizeof(typename PlainSweep<T, kChannels, pass, kAddsDq>::Shared);
-
 template <typename T>
 bool suits_plain(const Launcher& launch, const WindowView<T>& view) {
-  return view.scale > 0 && view.channels <= kMostPlainChannels<T> &&
-         (std::is_same_v<T, Half> || launch.architecture() >= 80) &&
-         dispatch_plain<T>(view.channels, [&]<int kChannels>() {
-           return std::max({kPlainBytes<T, kChannels, Pass::forward>,
-                            kPlainBytes<T, kChannels, Pass::queries>,
-                            kPlainBytes<T, kChannels, Pass::keys>}) <= launch.most_shared_bytes();
-         });
+  return view.scale > 0 && view.channels <= kMostPlainChannels &&
+         (std::is_same_v<T, Half> || launch.architecture() >= 80);
 }
 
 template <int kChannels, Pass pass, bool kAddsDq = false, typename T>
 void launch_plain(const Launcher& launch, const PlainCall<T>& call) {
-  using Kernel = PlainSweep<T, kChannels, pass, kAddsDq>;
+  using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, false>;
+  using OnTuring = PlainSweep<T, kChannels, pass, kAddsDq, true>;
+  constexpr size_t kBytes[] = {sizeof(typename Kernel::Shared), sizeof(typename OnTuring::Shared)};
+  static_assert(kBytes[0] <= 99 << 10 && (sizeof(T) > 2 || kBytes[1] <= 64 << 10));
   note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
   const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
   launch(window_plain_kernel<T, kChannels, pass, kAddsDq>,
          tiles * call.view.heads * Kernel::kSlices, Kernel::kThreads,
-         sizeof(typename Kernel::Shared), call);
+         kBytes[launch.architecture() < 80], call);
 }
 
 template <typename T>
@@ -108,7 +102,6 @@ void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view) 
     if (!view.summaries) return launch_plain<kChannels, Pass::forward>(launch, call);
     if constexpr (sizeof(T) == 2 && kChannels <= kMostOnePassChannels) {
       if (!view.is_ordered && view.mean_size() >= kLeastOnePassSize &&
-          kPlainBytes<T, kChannels, Pass::keys, true> <= launch.most_shared_bytes() &&
           may_choose("window.plain.one_pass")) {
         call.dq.units = DqSums::units_for(view.channels);
         const int64_t units = int64_t{view.of_queries.count} * view.heads * call.dq.units;

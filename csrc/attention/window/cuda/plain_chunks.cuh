@@ -6,6 +6,7 @@
 #include "attention/window/cuda/sweep.cuh"
 #include "primitives/cuda/copies.cuh"
 #include "primitives/cuda/fragments.cuh"
+#include "primitives/cuda/warpgroup.cuh"
 
 namespace pointattn::attention::window {
 
@@ -74,7 +75,16 @@ __device__ __forceinline__ void add_row_sums(Accumulator& c, const Parts<T>& a) 
 // Rows of one head of a tensor. The channels that it lacks must have been cleared.
 template <typename T, int kRows, int kChannels>
 struct Chunk {
-  Matrix<PartType<T>, kRows, kChannels> parts[kParts<T>];
+  static constexpr bool kIsSwizzled = kChannels >= (kParts<T> == 1 ? 64 : 256);
+  using Part = Matrix<PartType<T>, kRows, kChannels, kIsSwizzled>;
+
+  Part parts[kParts<T>];
+
+  // The factor that begins here, for Hopper's products.
+  __device__ __forceinline__ uint64_t describe(int row, int channel) const {
+    const auto* const first = parts[0].elements + row * Part::kPitch + Part::place(0, channel);
+    return Swizzled<8>::describe(reinterpret_cast<const uint4*>(first), kRows * 8);
+  }
 
   // Its rows are the columns of the product, or with kSumsOverRows its channels are.
   template <bool kSumsOverRows>
@@ -92,7 +102,7 @@ struct Chunk {
   template <int V>
   __device__ __forceinline__ void copy(int offset, const T* source) {
     if constexpr (kParts<T> == 1) {
-      start_copy<V * sizeof(T)>(parts[0][0] + offset, source);
+      start_copy<V * sizeof(T)>(parts[0].elements + offset, source);
     } else {
       const auto pairs = same_bits<Pack<Pack<T, 2>, V / 2>>(load<V>(source));
       Parts<T, Pack<uint32_t, V / 2>> split;
@@ -100,12 +110,10 @@ struct Chunk {
       for (int w = 0; w < V / 2; ++w) split.set(w, pairs[w]);
 #pragma unroll
       for (int i = 0; i < kParts<T>; ++i) {
-        *reinterpret_cast<Pack<uint32_t, V / 2>*>(parts[i][0] + offset) = split.of[i];
+        *reinterpret_cast<Pack<uint32_t, V / 2>*>(parts[i].elements + offset) = split.of[i];
       }
     }
   }
-
-  static constexpr int kPitch = sizeof(parts[0]) / sizeof(PartType<T>) / kRows;
 };
 
 // The block starts to gather a head of these points. A few lanes share a row, V channels at a time.
@@ -113,6 +121,7 @@ template <int V, int kThreads, typename T, int kRows, int kChannels>
 __device__ __forceinline__ void gather_chunk(Chunk<T, kRows, kChannels>& chunk, Rows<T> rows,
                                              const int (&points)[kRows], int head, int channels) {
   constexpr int kLanes = std::min(kChannels / kLoadWidth<T>, 8), kRowsAtOnce = kThreads / kLanes;
+  using Part = typename Chunk<T, kRows, kChannels>::Part;
   const int row = threadIdx.x / kLanes, channel = threadIdx.x % kLanes * V;
   const auto start = reinterpret_cast<uint64_t>(rows.data + uint32_t(head * channels + channel));
   int own[ceil_div(kRows, kRowsAtOnce)];
@@ -124,7 +133,7 @@ __device__ __forceinline__ void gather_chunk(Chunk<T, kRows, kChannels>& chunk, 
     const uint64_t source = add_product(start, own[r / kRowsAtOnce], rows.stride * sizeof(T));
 #pragma unroll
     for (int c = 0; c < kChannels; c += kLanes * V) {
-      const int target = row * chunk.kPitch + channel + (r * chunk.kPitch + c);
+      const int target = Part::place(row, channel + c % 64) + Part::place(r, c - c % 64);
       if (c < channels - channel)
         chunk.template copy<V>(target, reinterpret_cast<const T*>(source) + c);
     }

@@ -2,7 +2,8 @@
 // Block:  one head of the tiles that begin in a stretch of positions. A large window has tiles of
 //         its own, counted from its start, and small ones share a tile.
 // Warp:   a few fragments of own positions, in registers. It takes a chunk of others without masks
-//         if all pairs count, and otherwise the fragments that have any, one by one.
+//         if all pairs count, and otherwise the fragments that have any, one by one. On Hopper, the
+//         four warps multiply wide heads together where there is no mask.
 // Shared: two chunks, of which one is being gathered. For narrow heads the exponentials bound the
 //         speed, so the keys' pass can also find dq: its warps' shares meet here, and then go to
 //         global sums by atomics.
@@ -35,11 +36,11 @@ struct PlainCall {
   bool has_wide_packs;  // whether rows can be copied 16 bytes at a time
 };
 
-template <typename T, int kChannels, Pass pass, bool kAddsDq>
+template <typename T, int kChannels, Pass pass, bool kAddsDq, bool kIsTuring>
 class PlainSweep {
  public:
-  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, kAddsDq);
-  static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = kShape.warps;
+  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, kAddsDq, kIsTuring);
+  static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = 4;
   static constexpr int kSlices = kShape.slices, kStep = kShape.step, kBlocks = kShape.blocks;
   static constexpr int kThreads = kWarps * kWarp, kTile = kWarps * kFragments * kFragment;
   static constexpr int kDepth = kChannels / kFragment, kResults = kDepth / kSlices;
@@ -85,6 +86,9 @@ class PlainSweep {
   }
 
  private:
+  using Others = Chunk<T, kChunk, kChannels>;
+  static constexpr bool kJoinsWarps = kHasWarpgroups<T> && Others::kIsSwizzled;
+
   __device__ __forceinline__ const Positions& own() const { return view_.own(pass); }
   __device__ __forceinline__ float to_exponent() const { return view_.scale * kLog2e; }
   __device__ __forceinline__ static bool is_large(Span x) { return x.end - x.begin >= kTile; }
@@ -153,10 +157,14 @@ class PlainSweep {
       gather(shared_.stages[0], shared_.stages[1], others.begin, others.end);
     }
     load_own(tile, members);
+    if (kJoinsWarps) {
+      all_ = {unsigned(own().members[tile.end - 1].begin), unsigned(own().members[tile.begin].end)};
+    }
     int turn = 0;
     unsigned first = others.begin;
     for (; first < others.end; first += kChunk, turn ^= 1) {
       wait_for_copies<0>();
+      if constexpr (kJoinsWarps) show_to_warpgroup();
       __syncthreads();
       Stage& idle = shared_.stages[turn ^ 1];
       if (first + kChunk < others.end)
@@ -257,50 +265,82 @@ class PlainSweep {
     return bits % 16 | bits >> 4;
   }
 
-  // sums[f][n] += own[f] . the n-th fragment of others from `row` on
   template <int kCount>
+  __device__ __forceinline__ static auto& as_floats(Accumulator (&sums)[kFragments][kCount]) {
+    return reinterpret_cast<float (&)[kFragments][8 * kCount]>(sums);
+  }
+
+  // Calls f, which adds products to `sums`, and waits for those that the warps take together.
+  template <bool kJoins, typename F, typename... Sums>
+  __device__ __forceinline__ static void with_products(F f, Sums&... sums) {
+    if constexpr (kJoins) (hold(as_floats(sums)), ...), begin_products();
+    f();
+    if constexpr (kJoins) end_products(), wait_for_products(as_floats(sums)...);
+  }
+
+  // sums[f][n] += own[f] . the n-th fragment of others from `row` on
+  template <bool kJoins, int kCount>
   __device__ __forceinline__ void dot(Accumulator (&sums)[kFragments][kCount],
                                       const Parts<T> (&own)[kFragments][kDepth],
-                                      const Chunk<T, kChunk, kChannels>& others, int row) const {
+                                      const Others& others, int row) const {
+    if constexpr (kJoins) {
 #pragma unroll
-    for (int i = 0; i < kDepth * kCount; ++i) {
-      const int d = i / kCount, n = i % kCount;
-      const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
+      for (int i = 0; i < kDepth * kFragments; ++i) {
+        const int d = i / kFragments, f = i % kFragments;
+        start_product<T, false>(as_floats(sums)[f], own[f][d].of[0],
+                                others.describe(row, d * kFragment));
+      }
+    } else {
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) multiply(sums[f][n], own[f][d], factor);
+      for (int i = 0; i < kDepth * kCount; ++i) {
+        const int d = i / kCount, n = i % kCount;
+        const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) multiply(sums[f][n], own[f][d], factor);
+      }
     }
   }
 
   // totals[f] += terms[f] * the fragment of others at `row`
+  template <bool kJoins>
   __device__ __forceinline__ void weigh(Accumulator (&totals)[kFragments][kResults],
-                                        const Parts<T> (&terms)[kFragments],
-                                        const Chunk<T, kChunk, kChannels>& others, int row) const {
+                                        const Parts<T> (&terms)[kFragments], const Others& others,
+                                        int row) const {
+    if constexpr (kJoins) {
 #pragma unroll
-    for (int d = 0; d < kResults; ++d) {
-      const auto factor = others.template factor<true>(row, first_channel_ + d * kFragment);
+      for (int f = 0; f < kFragments; ++f) {
+        start_product<T, true>(as_floats(totals)[f], terms[f].of[0],
+                               others.describe(row, first_channel_));
+      }
+    } else {
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) multiply(totals[f][d], terms[f], factor);
+      for (int d = 0; d < kResults; ++d) {
+        const auto factor = others.template factor<true>(row, first_channel_ + d * kFragment);
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) multiply(totals[f][d], terms[f], factor);
+      }
     }
   }
 
   template <int kCount, bool kIsMasked>
   __device__ __forceinline__ void step(Stage& stage, int row, unsigned position) {
-    Accumulator logits[kFragments][kCount];
-    dot(logits, x_, stage.x, row);
+    constexpr bool kJoins = kJoinsWarps && !kIsMasked;
     if constexpr (pass == Pass::forward) {
+      Accumulator logits[kFragments][kCount];
+      with_products<kJoins>([&] { dot<kJoins>(logits, x_, stage.x, row); }, logits);
 #pragma unroll
       for (int f = 0; f < kFragments && kIsMasked; ++f) {
         const unsigned bits = mask(f, position);
 #pragma unroll
         for (int e = 0; e < 8; ++e) logits[f][0][e] = bits >> e & 1 ? logits[f][0][e] : -INFINITY;
       }
-      attend(stage, logits, row);
+      attend<kJoins>(stage, logits, row);
     } else {
-      pull_back<kIsMasked>(stage, logits, row, position);
+      pull_back<kCount, kIsMasked, kJoins>(stage, row, position);
     }
   }
 
-  template <int kCount>
+  template <bool kJoins, int kCount>
   __device__ __forceinline__ void attend(const Stage& stage,
                                          Accumulator (&logits)[kFragments][kCount], int row) {
     float highest[kFragments][2], excess = -INFINITY;
@@ -314,20 +354,25 @@ class PlainSweep {
       excess = fmax(excess, fma(own, to_exponent(), -reference_[f][r]));
     }
     if (__any_sync(kAllLanes, excess > kHeadroom)) raise(highest);
+    Parts<T> weights[kCount][kFragments];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      Parts<T> weights[kFragments];
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
 #pragma unroll
         for (int e = 0; e < 8; ++e)
           logits[f][n][e] = weight(logits[f][n][e], reference_[f][half_of(e)]);
         // The sum is of the rounded weights, so that what the values have in common is kept.
-        weights[f].set(logits[f][n]);
-        add_row_sums(sum_[f], weights[f]);
+        weights[n][f].set(logits[f][n]);
+        add_row_sums(sum_[f], weights[n][f]);
       }
-      weigh(result_, weights, stage.y, row + n * kFragment);
     }
+    const auto weigh_all = [&] {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        weigh<kJoins>(result_, weights[n], stage.y, row + n * kFragment);
+    };
+    with_products<kJoins>(weigh_all, result_);
   }
 
   // In float32 the product is rounded first, so that the weight of a lone key is exactly 1.
@@ -352,23 +397,26 @@ class PlainSweep {
     }
   }
 
-  template <bool kIsMasked, int kCount>
-  __device__ __forceinline__ void pull_back(Stage& stage, Accumulator (&logits)[kFragments][kCount],
-                                            int row, unsigned position) {
+  template <int kCount, bool kIsMasked, bool kJoins>
+  __device__ __forceinline__ void pull_back(Stage& stage, int row, unsigned position) {
     const auto query = [&](int f, int n, int e) {
       return kOwnsKeys ? stage.summaries[row + n * kFragment + column_of(e)]
                        : Summary<float>{0, 0, delta_[f][half_of(e)], reference_[f][half_of(e)]};
     };
-    Accumulator dweights[kFragments][kCount];
+    Accumulator logits[kFragments][kCount], dweights[kFragments][kCount];
 #pragma unroll
     for (int i = 0; i < kFragments * kCount * 8; ++i) {
       const int f = i / 8 / kCount, n = i / 8 % kCount, e = i % 8;
       dweights[f][n][e] = -query(f, n, e).delta;
     }
-    dot(dweights, y_, stage.y, row);
+    const auto dot_both = [&] {
+      dot<kJoins>(logits, x_, stage.x, row);
+      dot<kJoins>(dweights, y_, stage.y, row);
+    };
+    with_products<kJoins>(dot_both, logits, dweights);
+    Parts<T> weights[kCount][kFragments], dlogits[kCount][kFragments];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      Parts<T> weights[kFragments], dlogits[kFragments];
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const unsigned bits = kIsMasked ? mask(f, position) : ~0u;
@@ -382,11 +430,21 @@ class PlainSweep {
           logits[f][n][e] = counts ? own : 0;
           dweights[f][n][e] = counts ? (varies ? own : 0) * dweights[f][n][e] : 0;
         }
-        weights[f].set(logits[f][n]), dlogits[f].set(dweights[f][n]);
+        weights[n][f].set(logits[f][n]), dlogits[n][f].set(dweights[f][n]);
       }
-      if (kOwnsKeys) weigh(dv_, weights, stage.y, row + n * kFragment);
-      weigh(result_, dlogits, stage.x, row + n * kFragment);
-      if constexpr (kAddsDq) find_dq(stage, dlogits, row + n * kFragment);
+    }
+    const auto weigh_all = [&] {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) {
+        if (kOwnsKeys) weigh<kJoins>(dv_, weights[n], stage.y, row + n * kFragment);
+        weigh<kJoins>(result_, dlogits[n], stage.x, row + n * kFragment);
+        if constexpr (kAddsDq) find_dq(stage, dlogits[n], row + n * kFragment);
+      }
+    };
+    if constexpr (kOwnsKeys) {
+      with_products<kJoins>(weigh_all, result_, dv_);
+    } else {
+      with_products<kJoins>(weigh_all, result_);
     }
   }
 
@@ -475,14 +533,20 @@ class PlainSweep {
   float reference_[kFragments][2], delta_[kFragments][2];
 };
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kCompilesForTuring = false;
+#else
+constexpr bool kCompilesForTuring = true;
+#endif
+
 template <typename T, int kChannels, Pass pass, bool kAddsDq>
-__global__ void __launch_bounds__(PlainSweep<T, kChannels, pass, kAddsDq>::kThreads,
-                                  PlainSweep<T, kChannels, pass, kAddsDq>::kBlocks)
+__global__ void __launch_bounds__(4 * kWarp,
+                                  PlainSweep<T, kChannels, pass, kAddsDq, false>::kBlocks)
     window_plain_kernel(const __grid_constant__ PlainCall<T> call) {
   if constexpr (kHasTensorCores<T>) {
-    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq>;
-    extern __shared__ uint4 shared[];
-    Kernel(call, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
+    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, kCompilesForTuring>;
+    extern __shared__ __align__(1024) uint4 aligned_memory[];
+    Kernel(call, *reinterpret_cast<typename Kernel::Shared*>(aligned_memory)).run();
   }
 }
 

@@ -113,16 +113,17 @@ class TableHistograms {
  private:
   // Clears the histograms of a row that are not finite, or might not be once they are rounded.
   __device__ __forceinline__ void drop_unsound_rows() {
-    constexpr float kLargest = std::is_same_v<T, Half> ? 65504 : 1e38f;
-    float sizes[2] = {};
+    constexpr bool kIsNarrow = std::is_same_v<T, Half>;
+    float sizes[2] = {};  // One NaN or inf reaches all of a row, but an overflow does not.
 #pragma unroll
-    for (int i = 0; i < Columns::kHalfFragments * 4; ++i) {
-      sizes[half_of(i)] += fabs(of_dlogits_[i / 8][i % 8]);
+    for (int i = 0; i < (kIsNarrow ? Columns::kHalfFragments * 4 : 4); ++i) {
+      sizes[half_of(i)] += kIsNarrow ? fabs(of_dlogits_[i / 8][i % 8]) : of_dlogits_[0][i] * 0;
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (counts_weights()) sizes[r] += of_weights_[0][2 * r];  // One NaN reaches all of a row.
-      is_dropped_[r] = !(reduce_lanes(sizes[r], 1, 4, Plus{}) <= kLargest);
+      if (counts_weights()) sizes[r] += of_weights_[0][2 * r];
+      is_dropped_[r] =
+          kIsNarrow ? !(reduce_lanes(sizes[r], 1, 4, Plus{}) <= 65504) : !isfinite(sizes[r]);
     }
     if (!__any_sync(kAllLanes, is_dropped_[0] | is_dropped_[1])) return;
 #pragma unroll

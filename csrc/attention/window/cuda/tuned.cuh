@@ -83,7 +83,7 @@ inline Kind kind_with_tables(const Launcher& launch, const WindowView<float>& vi
 template <typename T>
 Kind kind_with_tables(const Launcher& launch, const WindowView<T>& view) {
   const int channels = tuned_channels(view.channels);
-  if (!view.given || !channels || !view.template has_packs<kChannelPack>()) return Kind::none;
+  if (!channels || !view.template has_packs<kChannelPack>()) return Kind::none;
   const auto fits = [&]<typename Traits, template <typename, typename, Pass> class Terms>() {
     return std::max({tensor_bytes<Traits, Pass::forward, Terms>(view, false),
                      tensor_bytes<Traits, Pass::queries, Terms>(view, true),
@@ -94,7 +94,7 @@ Kind kind_with_tables(const Launcher& launch, const WindowView<T>& view) {
       dispatch_terms(view, Kind::bias, fits)) {
     return Kind::bias;
   }
-  const bool suits = view.axes <= (channels == 16 ? kMostTableAxes : kTunedAxes) &&
+  const bool suits = view.given && view.axes <= (channels == 16 ? kMostTableAxes : kTunedAxes) &&
                      may_choose("window.tables") && dispatch_terms(view, Kind::tables, fits);
   return suits ? Kind::tables : Kind::none;
 }
