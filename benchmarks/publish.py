@@ -22,8 +22,13 @@ BARS = [
     ("windows", "`window_attention`, street-small", "Compiled", "LiDAR windows, three tables"),
     ("windows", "`window_attention`, street-large, no tables", "FlashAttention", "large windows"),
     ("windows", "`window_attention`, patch-1024", "FlexAttention", "patches with a bias table"),
+    ("patches", "`window_attention`, 1024, D = 16", "SDPA, cuDNN", "plain patches, D = 16"),
+    ("patches", "`window_attention`, 1024, D = 32", "SDPA, cuDNN", "plain patches, D = 32"),
+    ("patches", "`window_attention`, 1024, D = 128", "SDPA, cuDNN", "plain patches, D = 128"),
+    ("conv", "`sparse_conv`, rooms at 0.04, 64 to 64", "spconv-triton", "64 channels"),
+    ("conv", "`sparse_conv`, rooms at 0.16, 256 to 256", "spconv-triton", "256 channels"),
 ]
-PEER_NAMES = {"Compiled": "the compiled formula", "Dense": "the compiled formula"}
+PEER_NAMES = {"Compiled": "the compiled formula", "Dense": "the compiled formula", "SDPA, cuDNN": "cuDNN"}
 
 
 def with_tables(page: str, measured: dict[str, Any]) -> str:
@@ -50,10 +55,13 @@ def draw(parts: dict[str, Any], path: Path) -> None:
 
     figure = Figure(figsize=(9, 0.9 + 0.48 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh(labels, [x - 1 for x in ratios], 0.6, left=1)
-    axes.bar_label(drawn, notes, padding=4, fontsize=9)
-    axes.set(xscale="log", xlim=(min(1, *ratios), 60 * max(ratios)))
-    ticks = [x for x in (1, 2, 5, 10, 20, 50, 100) if x < 2 * max(ratios)]
+    colours = ["tab:blue" if x >= 1 else "tab:red" for x in ratios]
+    axes.barh(labels, [x - 1 for x in ratios], 0.6, left=1, color=colours)
+    for row, (ratio, note) in enumerate(zip(ratios, notes, strict=True)):
+        axes.text(1.08 * max(ratio, 1), row, note, va="center", fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(min(0.45, *ratios), 60 * max(ratios)))
+    ticks = [x for x in (0.5, 1, 2, 5, 10, 20, 50, 100) if x < 2 * max(ratios)]
     axes.set_xticks(ticks, [f"{x}\N{MULTIPLICATION SIGN}" for x in ticks])
     axes.minorticks_off()
     axes.tick_params(axis="y", length=0, labelsize=9)

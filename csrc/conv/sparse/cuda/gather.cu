@@ -224,7 +224,8 @@ void launch_gather(const Gather& gather) {
   const auto kernel = gather_kernel<T, kColumns>;
   const size_t bytes = sizeof(Shared<kColumns>);
   const int64_t tiles = ceil_div(table.size, kTileRows) * column_blocks;
-  const int64_t fitting = launch.resident_blocks(kernel, kTileRows, bytes) * 8 / 7 / tiles;
+  const int64_t resident = launch.resident_blocks(kernel, kTileRows, bytes);
+  const int64_t fitting = resident * 8 / 7 / tiles;
   const int splits = std::clamp<int64_t>(std::min(fitting, steps / kLeastSteps), 1, kMostSplits);
   const Tensor parts =
       empty(gather.x, {splits > 1 ? splits : 0, table.size, width}, acc_type(gather.x));
@@ -246,7 +247,11 @@ void launch_gather(const Gather& gather) {
   launch(pack_weight_kernel<T, kColumns>, column_blocks * steps, 2 * kColumns, 0,
          Scalars<T>(gather.weight), WeightLayout(gather), table.taps, gather.in_channels(), width,
          steps, output_data<uint4>(weight));
-  launch.early(kernel, tiles * splits, kTileRows, bytes, view);
+  if (tiles * splits > resident) {
+    launch.early(kernel, tiles * splits, kTileRows, bytes, view);
+  } else {  // Early blocks would crowd onto the processors that are free first.
+    launch(kernel, tiles * splits, kTileRows, bytes, view);
+  }
   if (splits > 1) add_parts(launch, parts, gather.bias, gather.out);
 }
 

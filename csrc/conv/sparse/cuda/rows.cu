@@ -8,10 +8,9 @@ namespace {
 
 // It reads N channels at a time.
 template <typename T, int N>
-__global__ void copy_rows_kernel(Rows<T> x, int64_t rows, int width, Repeats repeats,
+__global__ void copy_rows_kernel(Rows<T> x, int64_t rows, int width, int units, Repeats repeats,
                                  Pack<T, kUnit<T>>* out) {
   if (repeats.spans && !repeats.any()) return;
-  const int units = ceil_div(width, kUnit<T>);
   for (int64_t i = global_thread(); i < rows * units; i += int64_t{gridDim.x} * blockDim.x) {
     const int64_t row = i / units;
     const int column = (i - row * units) * kUnit<T>;
@@ -52,28 +51,39 @@ __global__ void add_split_sums_kernel(const Acc<T>* parts, int count, int64_t si
 }
 
 template <typename T>
-Aligned in_place(const Tensor& x, int64_t width) {
+Aligned in_place(const Tensor& x) {
   return {x,
           {input_data<uint4>(x), static_cast<uint32_t>(x.stride(0) * sizeof(T)),
-           static_cast<int>(ceil_div(width, kUnit<T>)), static_cast<int>(x.size(0))}};
+           static_cast<int>(x.size(1) / kUnit<T>), static_cast<int>(x.size(0))}};
+}
+
+// A row that must be copied anyway gets whole sectors of L2, which have two units.
+template <typename T>
+int64_t units_of(int64_t width) {
+  if (width <= kUnit<T> || width % kUnit<T> == 0) return ceil_div(width, kUnit<T>);
+  return 2 * ceil_div(width, 2 * kUnit<T>);
 }
 
 template <typename T>
 Aligned copied(const Launcher& launch, const Tensor& x, const Repeats& repeats) {
-  const int64_t rows = x.size(0), width = x.size(1), units = ceil_div(width, kUnit<T>);
+  const int64_t rows = x.size(0), width = x.size(1), units = units_of<T>(width);
   const Tensor out = empty(x, {(repeats.spans ? 2 : 1) * rows, units * kUnit<T>});
-  const int64_t blocks = std::min<int64_t>(ceil_div(rows * units, kThreads),
-                                           8 * launch.attribute(cudaDevAttrMultiProcessorCount));
+  int64_t blocks = ceil_div(rows * units, kThreads);
+  if (repeats.spans) {  // Mostly there are none, and the blocks return at once.
+    blocks = std::min<int64_t>(blocks, 8 * launch.attribute(cudaDevAttrMultiProcessorCount));
+  }
   const auto run = [&]<int N>() {
-    launch(copy_rows_kernel<T, N>, blocks, kThreads, 0, rows_of<T>(x), rows, width, repeats,
+    launch(copy_rows_kernel<T, N>, blocks, kThreads, 0, rows_of<T>(x), rows, width, units, repeats,
            output_data<Pack<T, kUnit<T>>>(out));
   };
   if (width % kUnit<T> == 0) {
     dispatch_width<kUnit<T>>(run, width, rows_of<T>(x));
+  } else if (width % 4 == 0) {
+    dispatch_width<std::min(4, kUnit<T>)>(run, width, rows_of<T>(x));
   } else {
     dispatch_width<2>(run, width, rows_of<T>(x));
   }
-  return in_place<T>(out, width);
+  return in_place<T>(out);
 }
 
 }  // namespace
@@ -82,7 +92,7 @@ Aligned aligned(const Launcher& launch, const Tensor& x) {
   Aligned result;
   dispatch_floating(x, [&]<typename T>() {
     const bool is_ready = x.size(1) % kUnit<T> == 0 && is_aligned<kUnit<T>>(rows_of<T>(x));
-    result = is_ready ? in_place<T>(x, x.size(1)) : copied<T>(launch, x, {});
+    result = is_ready ? in_place<T>(x) : copied<T>(launch, x, {});
   });
   return result;
 }

@@ -9,7 +9,7 @@ namespace pointattn::conv::sparse {
 template <typename T>
 constexpr int kUnit = kLoadWidth<T>;  // channels
 
-// Rows that begin on a unit, with zeros from their last channel to the end of its unit.
+// Rows that begin on a unit, with zeros from their last channel to the end of their units.
 struct Units {
   const uint4* data;
   uint32_t stride;  // bytes
@@ -63,6 +63,8 @@ __device__ __forceinline__ void store_channels(T* row, int column, int width,
   constexpr int kWidest = std::min(V, kUnit<T>);
   if (width % kWidest == 0) {
     in_packs.template operator()<kWidest>();
+  } else if (kWidest > 4 && width % 4 == 0) {
+    in_packs.template operator()<std::min(kWidest, 4)>();
   } else if (width % 2 == 0) {
     in_packs.template operator()<2>();
   } else {
