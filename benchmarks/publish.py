@@ -28,7 +28,11 @@ BARS = [
     ("conv", "`sparse_conv`, rooms at 0.04, 64 to 64", "spconv-triton", "64 channels"),
     ("conv", "`sparse_conv`, rooms at 0.16, 256 to 256", "spconv-triton", "256 channels"),
 ]
-PEER_NAMES = {"Compiled": "the compiled formula", "Dense": "the compiled formula", "SDPA, cuDNN": "cuDNN"}
+PEER_NAMES = {
+    "Compiled": "the compiled formula",
+    "Dense": "the compiled formula",
+    "SDPA, cuDNN": "cuDNN",
+}
 
 
 def with_tables(page: str, measured: dict[str, Any]) -> str:

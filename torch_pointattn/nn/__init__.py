@@ -1,6 +1,8 @@
 """Layers and a model, built on the operators. They load the legacy layers' state dicts."""
 
 from torch_pointattn.nn._conv import SparseConv, SparseConvTranspose, SubmanifoldConv
+from torch_pointattn.nn._norm import BatchNorm, synchronise_batch_norms
+from torch_pointattn.nn._rotary import RotaryPositions
 from torch_pointattn.nn._serialized import SerializedAttention
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
@@ -8,7 +10,9 @@ from torch_pointattn.nn._unet import StratifiedUNet
 from torch_pointattn.nn._windows import WindowAttention
 
 __all__ = [
+    "BatchNorm",
     "Downsample",
+    "RotaryPositions",
     "SerializedAttention",
     "SparseConv",
     "SparseConvTranspose",
@@ -17,4 +21,5 @@ __all__ = [
     "SubmanifoldConv",
     "Upsample",
     "WindowAttention",
+    "synchronise_batch_norms",
 ]

@@ -78,7 +78,7 @@ class SerializedAttention(Attention):
             order: ``(N,)``; the points along the curve, cloud after cloud.
             ptr: ``(B + 1,)``; the boundaries of the clouds, or None for one cloud.
         """
-        (q, k, v), points = self._project(feat).unbind(1), feat.shape[0]
+        qkv, points = self._project(feat), feat.shape[0]
         self._check("order", order, (points,), feat)
         ptr = one_cloud(feat) if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
@@ -87,16 +87,21 @@ class SerializedAttention(Attention):
             cloud[positions_in(order)] == cloud,
             "order must list the clouds of ptr one after another; pass ptr to curve_windows",
         )
-        size: Tensor | int = self.patch_size
-        count = points // self.patch_size + ptr.shape[0]
-        if self.shrink_patch:
-            sizes, count = ptr.diff(), points
-            size = with_row(sizes.masked_fill(sizes == 0, size), self.patch_size).min()
-        bounds, start = cut_patches(ptr.long(), size, count)
-
-        table = None if self.rpe is None else self.rpe()
-        if table is not None:
+        if self.rpe is not None:
             self._check("grid_coord", grid_coord, (points, 3), feat)
-        patches = Patches(bounds, order, None if table is None else grid_coord, key_start=start)
+        bounds, start = self.cut(ptr.long(), points)
+        coords = None if self.rpe is None else grid_coord
+        return self._attend(*qkv.unbind(1), Patches(bounds, order, coords, key_start=start))
+
+    def cut(self, ptr: Tensor, points: int) -> tuple[Tensor, Tensor]:
+        """Return the ``ptr`` and ``key_start`` of the clouds' patches, and of some empty ones."""
+        if not self.shrink_patch:
+            return cut_patches(ptr, self.patch_size, points // self.patch_size + ptr.shape[0])
+        sizes = ptr.diff()
+        smallest = with_row(sizes.masked_fill(sizes == 0, self.patch_size), self.patch_size).min()
+        return cut_patches(ptr, smallest, points)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, patches: Patches) -> Tensor:
+        table = None if self.rpe is None else self.rpe()
         out = window_attention(q, k, v, patches, table_bias=table, scale=self.scale)
         return self.proj(out.flatten(1))

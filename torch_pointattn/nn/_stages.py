@@ -1,12 +1,11 @@
 """The layers between a network's stages. They load the state dicts of Stratified Transformer's."""
 
-import torch
 from torch import Tensor, nn
 
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import interpolate, pool
-from torch_pointattn.ops._ptr import batch_from_ptr
+from torch_pointattn.ops._ptr import batch_from_ptr, one_cloud
 from torch_pointattn.ops._search import farthest_point_sample, knn
 
 
@@ -61,7 +60,7 @@ class Downsample(Layer):
     def _check_samples(
         self, kept: Tensor, new_ptr: Tensor, xyz: Tensor, ptr: Tensor | None
     ) -> None:
-        ptr = torch.arange(2, device=xyz.device) * xyz.shape[0] if ptr is None else ptr
+        ptr = one_cloud(xyz) if ptr is None else ptr
         self._check("samples[0]", kept, ("S",), xyz)
         self._check("samples[1]", new_ptr, tuple(ptr.shape), xyz)
         cloud = batch_from_ptr(new_ptr, kept.shape[0])

@@ -6,12 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.nn._base import Layer
+from torch_pointattn.nn._base import Layer, drop_rows
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._partition import stratified_graph
-from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_offset, read_count
+from torch_pointattn.ops._ptr import batch_from_ptr, one_cloud, ptr_from_offset, read_count
 from torch_pointattn.ops._search import farthest_point_sample
 
 _STRIDE = 4
@@ -33,14 +33,10 @@ class _Block(nn.Module):
         )
         self.drop_path = drop_path
 
-    def _drop(self, branch: Tensor) -> Tensor:
-        if not self.training or self.drop_path == 0:
-            return branch
-        return branch * nn.functional.dropout(branch.new_ones(branch.shape[0], 1), self.drop_path)
-
     def forward(self, feat: Tensor, xyz: Tensor, graph: Graph) -> Tensor:
-        feat = feat + self._drop(self.attn(self.norm1(feat), xyz, graph))
-        return feat + self._drop(self.mlp(self.norm2(feat)))
+        rate = self.drop_path if self.training else 0
+        feat = feat + drop_rows(self.attn(self.norm1(feat), xyz, graph), rate)
+        return feat + drop_rows(self.mlp(self.norm2(feat)), rate)
 
 
 def _share(ptr: Tensor, stride: int) -> Tensor:
@@ -133,7 +129,7 @@ class StratifiedUNet(Layer):
         """
         self._check("feat", feat, ("N", self.in_channels), feat)
         self._check("xyz", xyz, (feat.shape[0], 3), feat)
-        ptr = torch.arange(2, device=xyz.device) * xyz.shape[0] if ptr is None else ptr
+        ptr = one_cloud(xyz) if ptr is None else ptr
         feat, skips = self.stem(feat), []
         for i in range(len(self.stages)):
             keys, kept = self._sample(xyz, ptr, is_first=i == 0)

@@ -17,6 +17,7 @@ _voxel_windows = ops.voxel_windows.default
 _curve_windows = ops.curve_windows.default
 _stratified_graph = ops.stratified_graph.default
 _relative_bins = ops.relative_bins.default
+curve_orders = ops._curve_orders.default  # (curves, N); it never waits for the device
 stratified_bins = ops._stratified_bins.default  # the rel of stratified_graph, for any edges
 bins_in_window = ops._bins_in_window.default  # sptr's; csrc/spatial/voxels has the formula
 
@@ -222,6 +223,12 @@ def _fake_stratified_graph(
 
 register(_voxel_windows, fake=_fake_voxel_windows, needs_host=True)
 register(_curve_windows, fake=lambda xyz, *_: _fake_windows(xyz, 3), needs_host=True)
+register(
+    curve_orders,
+    fake=lambda voxels, ptr, depth, curves: voxels.new_empty(
+        len(curves), voxels.shape[0], dtype=torch.int32
+    ),
+)
 register(_stratified_graph, fake=_fake_stratified_graph, needs_host=True)
 for _op in (_relative_bins, stratified_bins):
     register(

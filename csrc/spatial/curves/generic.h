@@ -104,4 +104,38 @@ Groups Kernels<target>::curve_windows(const Checks& check, const Points& points,
   });
 }
 
+template <Target target>
+void sort_along_curves(IndexView voxels, IndexView ptr, IndexView depth, uint32_t curves,
+                       const Tensor& out) {
+  Device<target> device(out);
+  const int64_t count = out.size(0), size = out.size(1);
+  SortKey<float>* const keys = device.template allocate<SortKey<float>>(count * size);
+  device.for_each(
+      std::max(size, ptr.size),
+      [=] POINTATTN_KERNEL(int64_t i) {
+        Device<target>::expect(depth.allows(depth[0]) && (i >= ptr.size || is_boundary(ptr, i)));
+        if (i >= size) return;
+        const int64_t cloud = first_at_least(ptr, 1, ptr.size, i + 1) - 1;
+        const int64_t voxel[] = {voxels[3 * i], voxels[3 * i + 1], voxels[3 * i + 2]};
+        Device<target>::expect(voxels.allows(voxel[0] | voxel[1] | voxel[2]));
+        for (int c = 0; c < count; ++c) {
+          const bool swaps = curves >> 2 * c & 1, is_hilbert = curves >> 2 * c & 2;
+          const uint32_t x = swaps ? voxel[1] : voxel[0], y = swaps ? voxel[0] : voxel[1];
+          const uint64_t code =
+              is_hilbert ? hilbert_code(x, y, voxel[2], depth[0]) : z_code(x, y, voxel[2]);
+          keys[c * size + i] = key_of_code<float>(c * ptr.size + cloud, code, static_cast<int>(i));
+        }
+      },
+      64 * count);
+  device.sort(keys, count * size);
+  int* const order = output_data<int>(out);
+  device.for_each(count * size, [=] POINTATTN_KERNEL(int64_t i) { order[i] = keys[i].index; });
+}
+
+template <Target target>
+void Kernels<target>::curve_orders(const IndexView& voxels, const IndexView& ptr,
+                                   const IndexView& depth, uint32_t curves, const Tensor& out) {
+  sort_along_curves<target>(voxels, ptr, depth, curves, out);
+}
+
 }  // namespace pointattn::spatial::curves

@@ -30,7 +30,30 @@ Groups curve_windows(Tensor xyz, std::optional<double> voxel, int64_t size,
       [&](auto target) { return Kernels<target>::curve_windows(check, points, spec, size); });
 }
 
+// `curves` counts z, z-trans, hilbert and hilbert-trans from 0.
+Tensor curve_orders(const Tensor& voxels, const Tensor& ptr, const Tensor& depth,
+                    const std::vector<int64_t>& curves) {
+  const Checks check("_curve_orders", "voxels", voxels);
+  const Index cells = check.indices("voxels", voxels, {"N", 3}, nullptr, 0, 1 << kMaxDepth);
+  const Index clouds = check.ptr("ptr", ptr, voxels.size(0));
+  const Index bits = check.indices("depth", depth, {}, nullptr, 0, kMaxDepth + 1);
+  const int64_t count = std::ssize(curves);
+  if (count > 16 || std::ranges::any_of(curves, [](uint64_t curve) { return curve > 3; })) {
+    check.fail("curves must be at most 16 numbers from 0 to 3, got ", describe(curves));
+  }
+  check.count("the points and clouds of all curves", count * (voxels.size(0) + ptr.size(0)));
+  uint32_t packed = 0;
+  for (int c = 0; c < count; ++c) packed |= curves[c] << 2 * c;
+  const Tensor out = empty(voxels, {count, voxels.size(0)}, ScalarType::Int);
+  on_target([&](auto target) {
+    Kernels<target>::curve_orders(cells.view, clouds.view, bits.view, packed, out);
+  });
+  return out;
+}
+
 const Operator kOperators[] = {
+    {"_curve_orders(Tensor voxels, Tensor ptr, Tensor depth, int[] curves) -> Tensor",
+     TORCH_BOX(&curve_orders)},
     {"curve_windows(Tensor xyz, float? voxel, SymInt size, Tensor? ptr=None, str curve='hilbert',"
      " int? depth=None) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&curve_windows)},

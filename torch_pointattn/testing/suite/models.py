@@ -25,6 +25,26 @@ def model_inputs(device, *sizes):
     return features(device, len(xyz), 5).detach().float(), xyz, ptr
 
 
+FAMILY = ("PT-v3m1", "PT-v3m1-v1.5.1", "PT-v3m2", "PT-v3m3", "LitePT-v1")
+
+
+def small_ptv3(name, **changes):
+    config = dict(in_channels=6, stride=(2, 2), drop_path=0.0, shuffle_orders=False)
+    config |= dict(order=("z", "hilbert", "z-trans"), enc_depths=(2, 2, 1), dec_depths=(1, 2))
+    for side, count in (("enc", 3), ("dec", 2)):
+        sizes = dict(channels=12, num_head=2, patch_size=16)
+        if name == "LitePT-v1":
+            sizes |= dict(conv=True, attn=side == "enc", rope_freq=100)
+        config |= {f"{side}_{key}": (size,) * count for key, size in sizes.items()}
+    return pa.models.from_pointcept(name, config | changes)
+
+
+def voxel_batch(*sizes, device="cpu"):
+    """Return feat, xyz, ptr and voxels, some of which repeat."""
+    xyz, ptr = (x.to(device) for x in draw_clouds(*sizes))
+    return features(device, len(xyz), 6).detach().float(), xyz, ptr, (xyz * 11).long()
+
+
 class Chain(torch.nn.Module):
     """Two stages of a U-Net, which between them call every operator of geometry and pooling."""
 

@@ -1,0 +1,68 @@
+"""Point Transformer v3 and its family, each as one graph from raw voxels."""
+
+import copy
+import logging
+
+import pytest
+import torch
+
+import torch_pointattn as pa
+from torch_pointattn.testing.suite.models import small_ptv3, voxel_batch
+from torch_pointattn.testing.suite.samples import assert_matches
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+SHALLOW = dict(enc_depths=(0, 1, 1), dec_depths=(1, 0))
+
+
+def step(function, model, batch):
+    *args, voxels = batch
+    out = function(*args, voxels=voxels)
+    grads = torch.autograd.grad(out.sin().sum(), [*model.parameters()])
+    return [out, torch.cat([x.flatten() for x in (*grads, *model.buffers())])]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("PT-v3m1", "inductor"), ("PT-v3m3", "aot_eager"), ("LitePT-v1", "aot_eager")],
+)
+def test_training_is_one_graph_for_every_size(name, backend, device):
+    model = small_ptv3(name, **SHALLOW).to(device)
+    plain = copy.deepcopy(model)
+    function = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    for stance, sizes in (
+        ("default", (90, 0, 50, 7, 30, 20, 2)),
+        ("fail_on_recompile", (300, 211)),
+        ("fail_on_recompile", (9, 2, 1)),
+    ):
+        batch = voxel_batch(*sizes, device=device)
+        with torch.compiler.set_stance(stance):
+            assert_matches(step(function, model, batch), step(plain, plain, batch), torch.float32)
+
+
+@pytest.mark.filterwarnings("error")
+def test_plain_compile_gives_one_graph_and_no_warning(device, caplog):
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    options = dict(shuffle_orders=True, drop_path=0.3, jitter_coords=1.1, **SHALLOW)
+    model, graphs = small_ptv3("PT-v3m3", **options).to(device), []
+    logging.getLogger("torch._dynamo").addHandler(caplog.handler)
+    with torch.autocast(device, torch.bfloat16):
+        results = step(
+            torch.compile(model, backend=count), model, voxel_batch(90, 50, device=device)
+        )
+    assert all(x.isfinite().all() for x in results)
+    assert (len(graphs), caplog.messages) == (1, [])
+
+
+def test_package(device, tmp_path):
+    model = pa.models.Segmentor(small_ptv3("PT-v3m1", **SHALLOW), 3).to(device).eval()
+    *args, voxels = voxel_batch(90, device=device)
+    path = pa.aoti.package(model, (*args,), tmp_path / "a.pt2", example_kwargs={"voxels": voxels})
+    packaged = pa.aoti.load(path)
+    for sizes in ((1,), (300, 0, 2), (40,)):
+        *args, voxels = voxel_batch(*sizes, device=device)
+        results = ([function(*args, voxels=voxels)] for function in (packaged, model))
+        assert_matches(*results, torch.float32)

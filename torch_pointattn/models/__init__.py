@@ -1,0 +1,17 @@
+"""Whole models that compile as one graph, and load the originals' state dicts."""
+
+from torch_pointattn.models._blocks import Jitter
+from torch_pointattn.models._pointcept import from_pointcept
+from torch_pointattn.models._ptv3 import LitePT, PointTransformerV3, Sonata, Stage, Utonia
+from torch_pointattn.models._segmentor import Segmentor
+
+__all__ = [
+    "Jitter",
+    "LitePT",
+    "PointTransformerV3",
+    "Segmentor",
+    "Sonata",
+    "Stage",
+    "Utonia",
+    "from_pointcept",
+]

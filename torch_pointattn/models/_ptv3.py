@@ -1,0 +1,341 @@
+"""Point Transformer v3, and the models that vary it: Sonata, Concerto, Utonia and LitePT."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_pointattn.models._blocks import Block, Down, Embedding, Jitter, PatchAttention, Up
+from torch_pointattn.models._levels import CURVES, Level, bits_of, build_levels, sort_level
+from torch_pointattn.nn._base import Layer
+from torch_pointattn.nn._conv import SubmanifoldConv
+from torch_pointattn.nn._norm import BatchNorm
+from torch_pointattn.nn._rotary import RotaryPositions
+from torch_pointattn.ops._errors import call_as
+from torch_pointattn.ops._kernel_map import KernelMap, submanifold_map
+from torch_pointattn.ops._pool import group, pool
+from torch_pointattn.ops._ptr import one_cloud, with_row
+from torch_pointattn.ops._windows import Patches, positions_in
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The blocks of the encoder or the decoder at one level.
+
+    Attributes:
+        channels: of its features.
+        depth: the number of blocks.
+        num_heads: of their attention, or 0 for blocks that only convolve.
+        patch_size: the points that attend to each other.
+        convolves: whether a block begins with a convolution.
+        rotary_base: that of ``RotaryPositions``, or None for none.
+    """
+
+    channels: int
+    depth: int
+    num_heads: int
+    patch_size: int = 1024
+    convolves: bool = True
+    rotary_base: float | None = None
+
+
+def _stages(
+    channels: Sequence[int], depths: Sequence[int], head_channels: int, **options: Any
+) -> tuple[Stage, ...]:
+    sizes = zip(channels, depths, strict=True)
+    return tuple(Stage(width, depth, width // head_channels, **options) for width, depth in sizes)
+
+
+@dataclass(frozen=True)
+class _Surroundings:
+    """What the blocks of a level share. ``orders`` has a row for each curve."""
+
+    level: Level
+    kernel_map: KernelMap | None
+    orders: Tensor | None
+    positions: Tensor
+
+
+class PointTransformerV3(Layer):
+    """A U-Net over voxels, whose blocks convolve, and attend in patches along space-filling curves.
+
+    The defaults are the sizes for ScanNet. As in the original, the Hilbert curves have the size of
+    the batch's largest coordinate, so a cloud's result can depend on the other clouds.
+
+    Args:
+        in_channels: of the features.
+        encoder: its stages, the finest first. Each further one has voxels of twice the edge.
+        decoder: one stage fewer, the finest first. With ``()`` the result joins the features of all
+            the encoder's stages, the finest first.
+        curves: block i of a stage takes curve i, counted round.
+        shuffle_curves: whether each level takes the curves in a random order in training.
+        drop_path: how often the deepest block skips a branch for a point in training.
+        mlp_ratio: the hidden channels of a block, as a multiple of its own.
+        layer_scale: if given, a block's branches have learned factors that start at this.
+        grid_size: the edge of a voxel, for calls without ``voxels``.
+        mask_token: whether ``forward`` can replace points by a learned vector.
+        jitter: disturbs the rotary positions in training.
+        as_released: compute as Pointcept 1.5.1 did, which trained the released weights. There a
+            block convolves what the perceptron before it added, and the curves may be smaller.
+        attention: further arguments of ``SerializedAttention``.
+
+    Example:
+        >>> model = PointTransformerV3(6, [Stage(16, 1, 1), Stage(32, 2, 2)], [Stage(24, 1, 2)])
+        >>> xyz = torch.rand(100, 3)
+        >>> model(torch.randn(100, 6), xyz, voxels=(xyz / 0.05).int()).shape
+        torch.Size([100, 24])
+    """
+
+    _ENCODER: ClassVar = _stages((32, 64, 128, 256, 512), (2, 2, 2, 6, 2), 16)
+    _DECODER: ClassVar = _stages((64, 64, 128, 256), (2, 2, 2, 2), 16)
+
+    # How the variants differ.
+    _has_linear_stem = False  # and LayerNorm in place of BatchNorm
+    _sizes_curves_by_level = False  # or else a level halves the curves of the one before
+    _first_convolves_skip = True  # whether a decoder stage's first convolution sees only the skip
+    _turns_by_voxels = False  # or else rotary positions are the points' means
+    _conv_name = "cpe"
+
+    def __init__(
+        self,
+        in_channels: int,
+        encoder: Sequence[Stage] | None = None,
+        decoder: Sequence[Stage] | None = None,
+        *,
+        curves: Sequence[str] = CURVES,
+        shuffle_curves: bool = True,
+        drop_path: float = 0.3,
+        mlp_ratio: float = 4.0,
+        layer_scale: float | None = None,
+        grid_size: float | None = None,
+        mask_token: bool = False,
+        jitter: Jitter | None = None,
+        as_released: bool = False,
+        **attention: Any,
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder = tuple(self._ENCODER if encoder is None else encoder)
+        self.decoder = decoder = tuple(self._DECODER if decoder is None else decoder)
+        self.curves, self.shuffle_curves = tuple(curves), shuffle_curves
+        self.in_channels, self.grid_size, self.as_released = in_channels, grid_size, as_released
+        self._check_settings(drop_path, mlp_ratio)
+        self.out_channels = decoder[0].channels if decoder else sum(x.channels for x in encoder)
+
+        def blocks(stages: Sequence[Stage], s: int, reverse: bool) -> dict[str, nn.Module]:
+            before, total = (sum(x.depth for x in some) for some in (stages[:s], stages))
+            stage, made = stages[s], {}
+            for i in range(stage.depth):
+                rank = before + (stage.depth - 1 - i if reverse else i)
+                made[f"block{i}"] = Block(
+                    stage.channels,
+                    self._conv_name if stage.convolves else None,
+                    self._attention(stage, jitter, attention),
+                    mlp_ratio=mlp_ratio,
+                    layer_scale=layer_scale,
+                    drop_path=drop_path * rank / max(total - 1, 1),
+                )
+            return {**made}
+
+        widths, norm = [stage.channels for stage in encoder], self._norm
+        self.embedding = Embedding(
+            in_channels, widths[0], norm, not self._has_linear_stem, mask_token
+        )
+        self.enc, self.dec = nn.ModuleDict(), nn.ModuleDict()
+        for s, width in enumerate(widths):
+            down = {"down": Down(widths[s - 1], width, norm)} if s else {}
+            self.enc[f"enc{s}"] = nn.ModuleDict(down | blocks(encoder, s, False))
+        for s in reversed(range(len(decoder))):
+            coarse = (*decoder, encoder[-1])[s + 1].channels
+            up = {"up": Up(coarse, widths[s], decoder[s].channels, norm)}
+            self.dec[f"dec{s}"] = nn.ModuleDict(up | blocks(decoder, s, True))
+        self._draw_weights()
+
+    def _check_settings(self, drop_path: float, mlp_ratio: float) -> None:
+        counts = len(self.encoder), len(self.decoder)
+        fits = counts[0] > 0 and counts[1] in (0, counts[0] - 1)
+        self._require(
+            fits, f"decoder must have one stage fewer than encoder, or none, got {counts}"
+        )
+        known = 0 < len(self.curves) <= 16 and set(self.curves) <= set(CURVES)
+        self._require(known, f"curves must list 1 to 16 of {CURVES}, got {self.curves}")
+        self._require(0 <= drop_path < 1, f"drop_path must be in [0, 1), got {drop_path}")
+        self._require_positive(in_channels=self.in_channels, mlp_ratio=mlp_ratio)
+        if self.grid_size is not None:
+            self._require_positive(grid_size=self.grid_size)
+        for stage in self.encoder + self.decoder:
+            fits = stage.channels > 0 and min(stage.depth, stage.num_heads) >= 0
+            self._require(fits, f"a stage must have channels and no negative count, got {stage}")
+
+    def _norm(self, channels: int) -> nn.Module:
+        return nn.LayerNorm(channels) if self._has_linear_stem else BatchNorm(channels, 1e-3, 0.01)
+
+    def _attention(
+        self, stage: Stage, jitter: Jitter | None, options: dict[str, Any]
+    ) -> PatchAttention | None:
+        if stage.num_heads == 0:
+            return None
+        rope, width = None, stage.channels // stage.num_heads
+        if stage.rotary_base:
+            rope = RotaryPositions(width, stage.rotary_base, persistent=not self._turns_by_voxels)
+        sizes = stage.channels, stage.num_heads, stage.patch_size
+        return PatchAttention(*sizes, rope=rope, jitter=jitter, **options)
+
+    def _draw_weights(self) -> None:
+        """A variant may replace what its layers have drawn."""
+
+    def reset_parameters(self) -> None:
+        """Draw all parameters anew, as the original does."""
+        super().reset_parameters()
+        self._draw_weights()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """From a segmentor's state dict, take the backbone's part."""
+        inner = f"{prefix}backbone."
+        if any(key.startswith(inner) for key in state):
+            given = {key: state.pop(key) for key in [*state] if key.startswith(prefix)}
+            state.update(
+                {prefix + key[len(inner) :]: given[key] for key in given if key.startswith(inner)}
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(
+        self,
+        feat: Tensor,
+        xyz: Tensor,
+        ptr: Tensor | None = None,
+        *,
+        voxels: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """Return ``(N, out_channels)`` in the points' own order. This waits for the device once.
+
+        Args:
+            feat: ``(N, in_channels)``.
+            xyz: ``(N, 3)``.
+            ptr: ``(B + 1,)``; the boundaries of the clouds. By default there is one cloud.
+            voxels: ``(N, 3)``; int32 or int64 in ``[0, 2**21)``, which may repeat. By default they
+                count in steps of ``grid_size`` from the batch's minimum.
+            mask: ``(N,)`` bool; the points that get the mask token.
+        """
+        voxels = self._checked_voxels(feat, xyz, voxels, mask)
+        ptr = one_cloud(feat) if ptr is None else ptr
+        self._check("ptr", ptr, ("B + 1",), feat)
+        order, levels = call_as(
+            type(self).__name__, {}, build_levels, voxels, ptr, len(self.encoder)
+        )
+        around = self._survey(levels, xyz[order])
+
+        feat = self.embedding(group(feat, order), levels[0], None if mask is None else mask[order])
+        skips = []
+        for s, level in enumerate(levels):
+            stage: Any = self.enc[f"enc{s}"]
+            feat = stage["down"](feat, level.members) if s else feat
+            feat = self._run_blocks(stage, feat, feat, around[s])
+            skips.append(feat)
+        for s in reversed(range(len(levels) - 1)):
+            cluster: Any = levels[s + 1].cluster
+            if not self.decoder:
+                feat = torch.cat([skips[s], group(feat, cluster)], 1)
+                continue
+            stage = self.dec[f"dec{s}"]
+            feat, skip = stage["up"](feat, skips[s], cluster)
+            feat = self._run_blocks(
+                stage, feat, skip if self._first_convolves_skip else feat, around[s]
+            )
+        return feat.index_select(0, positions_in(order))
+
+    def _checked_voxels(
+        self, feat: Tensor, xyz: Tensor, voxels: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        self._check("feat", feat, ("N", self.in_channels), feat)
+        self._check("xyz", xyz, (feat.shape[0], 3), feat)
+        if mask is not None:
+            self._require(self.embedding.mask_token is not None, "mask needs mask_token=True")
+            self._check("mask", mask, (feat.shape[0],), feat)
+        if voxels is not None:
+            self._check("voxels", voxels, (feat.shape[0], 3), feat)
+            return voxels
+        if self.grid_size is None:
+            self._refuse("voxels must be given, unless the model has a grid_size")
+        xyz = xyz.detach().to(torch.promote_types(xyz.dtype, torch.float32))
+        self._expect(xyz.isfinite(), "xyz must be finite")
+        steps = (xyz - with_row(xyz, torch.inf).amin(0)) / self.grid_size
+        return steps.clamp(max=2**30).int()
+
+    def _survey(self, levels: Sequence[Level], xyz: Tensor) -> list[_Surroundings]:
+        """Build each level's kernel map, curves and positions, as far as its blocks need them."""
+        turns = any(stage.rotary_base for stage in self.encoder + self.decoder)
+        depth, around = bits_of(levels[0].voxels, 0 if self.as_released else 1), []
+        for s, level in enumerate(levels):
+            stages = [x for x in (self.encoder[s], *self.decoder[s : s + 1]) if x.depth]
+            if level.members is not None:
+                by_level = self._sizes_curves_by_level
+                depth = bits_of(level.voxels, 1) if by_level else (depth - 1).clamp(min=0)
+                if turns and not self._turns_by_voxels:  # Autocast leaves float64 alone.
+                    xyz = pool(xyz.double(), level.members, "mean").to(xyz.dtype)
+            convolves = any(stage.convolves for stage in stages)
+            kernel_map = submanifold_map(level.voxels, 3, level.ptr) if convolves else None
+            used = max([stage.depth for stage in stages if stage.num_heads], default=0)
+            orders = self._sort(level, used, depth) if used else None
+            positions = level.voxels if self._turns_by_voxels else xyz
+            around.append(_Surroundings(level, kernel_map, orders, positions))
+        return around
+
+    def _sort(self, level: Level, used: int, depth: Tensor) -> Tensor:
+        if not (self.training and self.shuffle_curves):
+            return sort_level(level, self.curves[:used], depth)
+        chosen = torch.rand(len(self.curves), device=depth.device).argsort()[:used]
+        return sort_level(level, self.curves, depth)[chosen]
+
+    def _run_blocks(
+        self, stage: nn.ModuleDict, feat: Tensor, conv_input: Tensor, around: _Surroundings
+    ) -> Tensor:
+        blocks: list[Any] = [block for name, block in stage.items() if name.startswith("block")]
+        level, orders, patches = around.level, around.orders, None
+        if attends := bool(blocks) and blocks[0].attn is not None:
+            bounds, start = blocks[0].attn.cut(level.ptr.long(), level.voxels.shape[0])
+        for i, block in enumerate(blocks):
+            if attends and orders is not None:
+                patches = Patches(bounds, orders[i % len(orders)], level.voxels, key_start=start)
+            feat, added = block(feat, conv_input, around.kernel_map, patches, around.positions)
+            conv_input = added if self.as_released else feat
+        return feat
+
+
+class Sonata(PointTransformerV3):
+    """Pointcept's PT-v3m2, which Sonata and Concerto use. It has no BatchNorm.
+
+    The defaults are Sonata's sizes. Its pretrained weights have no decoder, and 9 ``in_channels``.
+    """
+
+    _ENCODER = _stages((48, 96, 192, 384, 512), (3, 3, 3, 12, 3), 16)
+    _DECODER = _stages((64, 96, 192, 384), (2, 2, 2, 2), 16)
+    _has_linear_stem, _sizes_curves_by_level, _first_convolves_skip = True, True, False
+
+    def _draw_weights(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, (nn.Linear, SubmanifoldConv)):
+                nn.init.trunc_normal_(layer.weight, std=0.02)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+
+
+class Utonia(Sonata):
+    """Pointcept's PT-v3m3: Sonata with rotary positions. The defaults are Utonia's sizes."""
+
+    _ENCODER = _stages((54, 108, 216, 432, 576), (3, 3, 3, 12, 3), 18, rotary_base=10)
+    _DECODER = _stages((54, 108, 216, 432), (2, 2, 2, 2), 18, rotary_base=10)
+
+
+class LitePT(PointTransformerV3):
+    """Convolves at the fine levels, and attends at the coarse ones. The defaults are LitePT-S."""
+
+    _ENCODER = (
+        *(Stage(channels, 2, 0) for channels in (36, 72, 144)),
+        *_stages((252, 504), (6, 2), 18, convolves=False, rotary_base=100),
+    )
+    _DECODER = tuple(Stage(channels, 0, 0) for channels in (72, 72, 144, 252))
+    _sizes_curves_by_level, _first_convolves_skip, _turns_by_voxels = True, False, True
+    _conv_name = "conv"
