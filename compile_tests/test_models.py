@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from torch_pointattn.testing.suite.models import small_ptv3, voxel_batch
+from torch_pointattn.testing.suite.models import random_model, small_ptv3, step_of, voxel_batch
 from torch_pointattn.testing.suite.samples import assert_matches
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -15,16 +15,9 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 SHALLOW = dict(enc_depths=(0, 1, 1), dec_depths=(1, 0))
 
 
-def step(function, model, batch):
-    *args, voxels = batch
-    out = function(*args, voxels=voxels)
-    grads = torch.autograd.grad(out.sin().sum(), [*model.parameters()])
-    return [out, torch.cat([x.flatten() for x in (*grads, *model.buffers())])]
-
-
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("PT-v3m1", "inductor"), ("PT-v3m3", "aot_eager"), ("LitePT-v1", "aot_eager")],
+    [("PT-v3m1", "inductor"), ("LitePT-v1", "aot_eager")],
 )
 def test_training_is_one_graph_for_every_size(name, backend, device):
     model = small_ptv3(name, **SHALLOW).to(device)
@@ -35,13 +28,14 @@ def test_training_is_one_graph_for_every_size(name, backend, device):
         ("fail_on_recompile", (300, 211)),
         ("fail_on_recompile", (9, 2, 1)),
     ):
-        batch = voxel_batch(*sizes, device=device)
         with torch.compiler.set_stance(stance):
-            assert_matches(step(function, model, batch), step(plain, plain, batch), torch.float32)
+            assert_matches(
+                step_of(function, model, sizes), step_of(plain, plain, sizes), torch.float32
+            )
 
 
 @pytest.mark.filterwarnings("error")
-def test_plain_compile_gives_one_graph_and_no_warning(device, caplog):
+def test_plain_compile_breaks_only_at_the_wait_and_gives_no_warning(device, caplog):
     def count(graph, _):
         graphs.append(graph)
         return graph
@@ -50,11 +44,19 @@ def test_plain_compile_gives_one_graph_and_no_warning(device, caplog):
     model, graphs = small_ptv3("PT-v3m3", **options).to(device), []
     logging.getLogger("torch._dynamo").addHandler(caplog.handler)
     with torch.autocast(device, torch.bfloat16):
-        results = step(
-            torch.compile(model, backend=count), model, voxel_batch(90, 50, device=device)
-        )
+        results = step_of(torch.compile(model, backend=count), model, (90, 50))
     assert all(x.isfinite().all() for x in results)
-    assert (len(graphs), caplog.messages) == (1, [])
+    assert sum("window_attention" in graph.code for graph in graphs) == 1
+    assert (len(graphs), caplog.messages) == (3, [])
+
+
+def test_compiled_replay(cuda):
+    model = random_model("PT-v3m1", cuda, **SHALLOW)
+    plain, replayed = copy.deepcopy(model), pa.models.Replayed(model)
+    for stance, sizes in (("default", (300, 90)), ("fail_on_recompile", (700, 5, 40))):
+        with torch.compiler.set_stance(stance):
+            actual = step_of(replayed, model, sizes)
+        assert_matches(actual, step_of(plain, plain, sizes), torch.float32)
 
 
 def test_package(device, tmp_path):

@@ -115,7 +115,7 @@ def test_only_training_is_random(changes):
 
 def test_drop_path_rises_through_the_encoder_and_falls_through_the_decoder():
     model = small_ptv3("PT-v3m1", drop_path=0.4)
-    rates = [x.drop_path for x in model.modules() if hasattr(x, "drop_path")]
+    rates = [x.drop_path for x in model.modules() if hasattr(x, "conv_name")]
     assert rates == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.4, 0.2, 0])
 
 
@@ -206,5 +206,7 @@ def test_rotary_logits_depend_on_offsets_alone(device):
 
 
 def test_jitter_stays_within_its_bounds():
-    factors = torch.stack([Jitter(stretch=1.1, scale=1.2).apply(torch.ones(3)) for _ in range(200)])
+    factors = torch.stack(
+        [Jitter(stretch=1.1, scale=1.2).apply(torch.ones(3), torch.rand(7)) for _ in range(200)]
+    )
     assert 1 / 1.32 <= factors.min() < 0.85 < 1.2 < factors.max() <= 1.32

@@ -116,6 +116,11 @@ def register_tensor_fields(structure: type, name: str, tensors: Sequence[str], *
     )
 
 
+def may_vary(tensor: Tensor, axis: int) -> None:
+    """Let Dynamo compile for every size along an axis, unless the code fixes it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 def assert_on_device(holds: Tensor, message: str) -> None:
     """Stop unless a bool scalar is true. No public check avoids a wait, or survives compiling."""
     torch._assert_async(holds, message)

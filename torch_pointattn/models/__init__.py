@@ -3,12 +3,14 @@
 from torch_pointattn.models._blocks import Jitter
 from torch_pointattn.models._pointcept import from_pointcept
 from torch_pointattn.models._ptv3 import LitePT, PointTransformerV3, Sonata, Stage, Utonia
+from torch_pointattn.models._replayed import Replayed
 from torch_pointattn.models._segmentor import Segmentor
 
 __all__ = [
     "Jitter",
     "LitePT",
     "PointTransformerV3",
+    "Replayed",
     "Segmentor",
     "Sonata",
     "Stage",

@@ -8,14 +8,16 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_pointattn.models._levels import Level
-from torch_pointattn.nn._base import Layer, drop_rows
+from torch_pointattn.nn._base import Layer
 from torch_pointattn.nn._conv import SubmanifoldConv
+from torch_pointattn.nn._norm import BatchNorm
+from torch_pointattn.nn._planned import drop_rows
 from torch_pointattn.nn._rotary import RotaryPositions
 from torch_pointattn.nn._serialized import SerializedAttention
 from torch_pointattn.ops._kernel_map import KernelMap
@@ -23,6 +25,7 @@ from torch_pointattn.ops._pool import group, pool
 from torch_pointattn.ops._windows import Patches
 
 MakeNorm = Callable[[int], nn.Module]
+JITTER_DRAWS = 7
 
 
 @dataclass(frozen=True)
@@ -39,28 +42,33 @@ class Jitter:
     stretch: float = 1.0
     scale: float = 1.0
 
-    def apply(self, positions: Tensor) -> Tensor:
-        """Return the positions, disturbed anew."""
-        draws = 2 * torch.rand(7, device=positions.device) - 1
+    def apply(self, positions: Tensor, draws: Tensor) -> Tensor:
+        """Disturb the positions by ``JITTER_DRAWS`` uniform numbers."""
+        draws = 2 * draws - 1
         factor = (draws[3:6] * math.log(self.stretch) + draws[6] * math.log(self.scale)).exp()
         return (positions + self.shift * draws[:3]) * factor
+
+
+class Setting(NamedTuple):
+    """What a block needs beside the features."""
+
+    kernel_map: KernelMap | None
+    patches: Patches | None
+    positions: Tensor
+    draws: Tensor | None  # (N, 2), for the drop paths
 
 
 class PatchAttention(SerializedAttention):
     """``SerializedAttention`` over patches that are ready, perhaps with rotary positions."""
 
-    def __init__(
-        self, *sizes: int, rope: RotaryPositions | None, jitter: Jitter | None, **options: Any
-    ) -> None:
+    def __init__(self, *sizes: int, rope: RotaryPositions | None, **options: Any) -> None:
         super().__init__(*sizes, **options)
-        self.rope, self.jitter = rope, jitter
+        self.rope = rope
 
     def forward(self, feat: Tensor, patches: Patches, positions: Tensor) -> Tensor:  # type: ignore[override]
         qkv = self._project(feat)
         q, k, v = qkv.unbind(1)
         if self.rope is not None:
-            if self.training and self.jitter is not None:
-                positions = self.jitter.apply(positions)
             q, k = self.rope(qkv[:, :2].flatten(1, 2), positions).chunk(2, 1)
         return self._attend(q, k, v, patches)
 
@@ -76,6 +84,19 @@ class _Scale(nn.Module):
 
     def forward(self, feat: Tensor) -> Tensor:
         return feat * self.gamma
+
+
+class _Layers(nn.Sequential):
+    """Layers among which a ``BatchNorm`` learns which rows are real."""
+
+    def forward(self, feat: Tensor, valid: Tensor | None) -> Tensor:  # type: ignore[override]
+        for layer in self:
+            feat = _apply(layer, feat, valid)
+        return feat
+
+
+def _apply(layer: nn.Module, feat: Tensor, valid: Tensor | None) -> Tensor:
+    return layer(feat, valid) if isinstance(layer, BatchNorm) else layer(feat)
 
 
 class _Mixer(nn.Sequential):
@@ -125,24 +146,18 @@ class Block(Layer):
         )
         self.mlp = nn.Sequential(nn.Sequential(OrderedDict(layers)))
 
-    def forward(
-        self,
-        feat: Tensor,
-        conv_input: Tensor,
-        kernel_map: KernelMap | None,
-        patches: Patches | None,
-        positions: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, feat: Tensor, conv_input: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
         """Return the features, and what the perceptron added to them."""
         if self.conv_name is None:
             feat = self.norm0(feat)
         else:
-            feat = feat + getattr(self, self.conv_name)(conv_input, kernel_map)
+            feat = feat + getattr(self, self.conv_name)(conv_input, setting.kernel_map)
         if self.attn is None:
             return feat, feat
-        rate = self.drop_path if self.training else 0
-        feat = feat + drop_rows(self.ls1(self.attn(self.norm1(feat), patches, positions)), rate)
-        added = drop_rows(self.ls2(self.mlp(self.norm2(feat))), rate)
+        first, second = (None, None) if setting.draws is None else setting.draws.unbind(1)
+        attended = self.attn(self.norm1(feat), setting.patches, setting.positions)
+        feat = feat + drop_rows(self.ls1(attended), self.drop_path, first)
+        added = drop_rows(self.ls2(self.mlp(self.norm2(feat))), self.drop_path, second)
         return feat + added, added
 
 
@@ -166,10 +181,12 @@ class Embedding(Layer):
         if self.mask_token is not None:
             nn.init.zeros_(self.mask_token)
 
-    def forward(self, feat: Tensor, level: Level, mask: Tensor | None) -> Tensor:
+    def forward(
+        self, feat: Tensor, level: Level, valid: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
         first, norm = self.stem.values()
-        maps = [first.map(level.voxels, level.ptr)] if isinstance(first, SubmanifoldConv) else []
-        feat = nn.functional.gelu(norm(first(feat, *maps)))
+        maps = [level.kernel_map(5, valid)] if isinstance(first, SubmanifoldConv) else []
+        feat = nn.functional.gelu(_apply(norm, first(feat, *maps), valid))
         if mask is None or self.mask_token is None:
             return feat
         return torch.where(mask[:, None], self.mask_token.to(feat.dtype), feat)
@@ -181,10 +198,10 @@ class Down(Layer):
     def __init__(self, in_channels: int, channels: int, norm: MakeNorm) -> None:
         super().__init__()
         self.proj = nn.Linear(in_channels, channels)
-        self.norm = nn.Sequential(norm(channels), nn.GELU())
+        self.norm = _Layers(norm(channels), nn.GELU())
 
-    def forward(self, feat: Tensor, members: Tensor) -> Tensor:
-        return self.norm(pool(self.proj(feat), members, "max"))
+    def forward(self, feat: Tensor, members: Tensor, valid: Tensor | None) -> Tensor:
+        return self.norm(pool(self.proj(feat), members, "max"), valid)
 
 
 class Up(Layer):
@@ -193,11 +210,18 @@ class Up(Layer):
     def __init__(self, in_channels: int, skip_channels: int, channels: int, norm: MakeNorm) -> None:
         super().__init__()
         self.proj, self.proj_skip = (
-            nn.Sequential(nn.Linear(given, channels), norm(channels), nn.GELU())
+            _Layers(nn.Linear(given, channels), norm(channels), nn.GELU())
             for given in (in_channels, skip_channels)
         )
 
-    def forward(self, feat: Tensor, skip: Tensor, cluster: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        feat: Tensor,
+        skip: Tensor,
+        cluster: Tensor,
+        valid: Tensor | None,
+        skip_valid: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         """Return the sum, and the encoder's share of it."""
-        skip = self.proj_skip(skip)
-        return skip + group(self.proj(feat), cluster), skip
+        skip = self.proj_skip(skip, skip_valid)
+        return skip + group(self.proj(feat, valid), cluster), skip

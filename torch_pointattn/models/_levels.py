@@ -5,12 +5,14 @@ one sort tells the sizes of all levels.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_pointattn._torch_internals import assume
+from torch_pointattn.nn._planned import pad_evenly, pad_rows
+from torch_pointattn.ops._kernel_map import KernelMap, submanifold_map
 from torch_pointattn.ops._partition import curve_orders
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, with_row
 
@@ -18,18 +20,38 @@ CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
 MOST_BITS = 21
 
 
-@dataclass(frozen=True)
-class Level:
-    """The voxels of one level, and the boundaries of their clouds.
-
-    Above the first level, ``cluster`` gives each row of the level before its row in this one, and
-    ``members`` holds the boundaries of those runs of rows.
-    """
+class Level(NamedTuple):
+    """The voxels of one level. If it is padded, a last cloud holds the rows that were added."""
 
     voxels: Tensor
     ptr: Tensor
-    cluster: Tensor | None = None
-    members: Tensor | None = None
+    cluster: Tensor | None  # this level's row for each row of the level before
+
+    def members(self) -> Tensor:
+        """Return the boundaries of each voxel's run of rows in the level before."""
+        assert self.cluster is not None
+        return ptr_from_batch(self.cluster, self.voxels.shape[0])
+
+    def valid(self) -> Tensor:
+        """Tell which rows of a padded level are real."""
+        return torch.arange(self.voxels.shape[0], device=self.ptr.device) < self.ptr[-2]
+
+    def padded(self, rows: int, finer_rows: int, boundaries: int) -> "Level":
+        """Add rows at the origin, among which those added to the level before are shared out."""
+        count = len(self.voxels)
+        ptr = with_row(pad_rows(self.ptr, boundaries - 1, count), rows)
+        cluster = (
+            None if self.cluster is None else pad_evenly(self.cluster, finer_rows, count, rows)
+        )
+        return Level(pad_rows(self.voxels, rows), ptr, cluster)
+
+    def kernel_map(self, size: int, valid: Tensor | None) -> KernelMap:
+        """Map a submanifold convolution. Added rows are set apart, so that they cost one tap."""
+        voxels = self.voxels
+        if valid is not None:
+            apart = size * torch.arange(voxels.shape[0], dtype=voxels.dtype, device=voxels.device)
+            voxels = voxels.where(valid[:, None], apart[:, None])
+        return submanifold_map(voxels, size, self.ptr)
 
 
 def bits_of(voxels: Tensor, plus: int) -> Tensor:
@@ -47,13 +69,12 @@ def build_levels(voxels: Tensor, ptr: Tensor, count: int) -> tuple[Tensor, list[
     opens = (changed >> torch.arange(1, count, device=voxels.device)[:, None] > 0) | opens_cloud
     opened = torch.nn.functional.pad(opens.cumsum(1), (1, 0))  # by level, before each point
 
-    levels = [Level(voxels, ptr)]
+    levels = [Level(voxels, ptr.long(), None)]
     for before, size in zip(opened, opened[:, -1].cpu().tolist(), strict=True):
         assume(size >= 0)
         cluster = before[rows + 1] - 1
-        members = ptr_from_batch(cluster, size)
-        rows = rows[members[:-1]]  # the first point of each voxel
-        levels.append(Level(voxels[rows] >> len(levels), before[ptr], cluster, members))
+        rows = rows[ptr_from_batch(cluster, size)[:-1]]  # the first point of each voxel
+        levels.append(Level(voxels[rows] >> len(levels), before[ptr], cluster))
     return order, levels
 
 

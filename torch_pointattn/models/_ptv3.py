@@ -2,19 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.models._blocks import Block, Down, Embedding, Jitter, PatchAttention, Up
+from torch_pointattn.models._blocks import (
+    JITTER_DRAWS,
+    Block,
+    Down,
+    Embedding,
+    Jitter,
+    PatchAttention,
+    Setting,
+    Up,
+)
 from torch_pointattn.models._levels import CURVES, Level, bits_of, build_levels, sort_level
-from torch_pointattn.nn._base import Layer
 from torch_pointattn.nn._conv import SubmanifoldConv
 from torch_pointattn.nn._norm import BatchNorm
+from torch_pointattn.nn._planned import Planned, pad_evenly, pad_rows
 from torch_pointattn.nn._rotary import RotaryPositions
 from torch_pointattn.ops._errors import call_as
-from torch_pointattn.ops._kernel_map import KernelMap, submanifold_map
+from torch_pointattn.ops._kernel_map import KernelMap
 from torch_pointattn.ops._pool import group, pool
 from torch_pointattn.ops._ptr import one_cloud, with_row
 from torch_pointattn.ops._windows import Patches, positions_in
@@ -48,17 +57,26 @@ def _stages(
     return tuple(Stage(width, depth, width // head_channels, **options) for width, depth in sizes)
 
 
-@dataclass(frozen=True)
-class _Surroundings:
-    """What the blocks of a level share. ``orders`` has a row for each curve."""
+class _Plan(NamedTuple):
+    order: Tensor  # the point in each row of the first level
+    xyz: Tensor
+    mask: Tensor | None
+    levels: list[Level]
+    draws: list[Tensor] | None  # by level: (N, blocks, 2), for the drop paths
+    dice: list[Tensor] | None  # by level: a number for each curve, and those of each block's jitter
+    is_padded: bool = False
 
-    level: Level
+
+class _Survey(NamedTuple):
+    """What the blocks of a level share."""
+
+    valid: Tensor | None
     kernel_map: KernelMap | None
-    orders: Tensor | None
+    orders: Tensor | None  # a row for each curve
     positions: Tensor
 
 
-class PointTransformerV3(Layer):
+class PointTransformerV3(Planned):
     """A U-Net over voxels, whose blocks convolve, and attend in patches along space-filling curves.
 
     The defaults are the sizes for ScanNet. As in the original, the Hilbert curves have the size of
@@ -120,6 +138,7 @@ class PointTransformerV3(Layer):
         self.decoder = decoder = tuple(self._DECODER if decoder is None else decoder)
         self.curves, self.shuffle_curves = tuple(curves), shuffle_curves
         self.in_channels, self.grid_size, self.as_released = in_channels, grid_size, as_released
+        self.drop_path, self.jitter = drop_path, jitter
         self._check_settings(drop_path, mlp_ratio)
         self.out_channels = decoder[0].channels if decoder else sum(x.channels for x in encoder)
 
@@ -131,7 +150,7 @@ class PointTransformerV3(Layer):
                 made[f"block{i}"] = Block(
                     stage.channels,
                     self._conv_name if stage.convolves else None,
-                    self._attention(stage, jitter, attention),
+                    self._attention(stage, attention),
                     mlp_ratio=mlp_ratio,
                     layer_scale=layer_scale,
                     drop_path=drop_path * rank / max(total - 1, 1),
@@ -171,16 +190,14 @@ class PointTransformerV3(Layer):
     def _norm(self, channels: int) -> nn.Module:
         return nn.LayerNorm(channels) if self._has_linear_stem else BatchNorm(channels, 1e-3, 0.01)
 
-    def _attention(
-        self, stage: Stage, jitter: Jitter | None, options: dict[str, Any]
-    ) -> PatchAttention | None:
+    def _attention(self, stage: Stage, options: dict[str, Any]) -> PatchAttention | None:
         if stage.num_heads == 0:
             return None
         rope, width = None, stage.channels // stage.num_heads
         if stage.rotary_base:
             rope = RotaryPositions(width, stage.rotary_base, persistent=not self._turns_by_voxels)
         sizes = stage.channels, stage.num_heads, stage.patch_size
-        return PatchAttention(*sizes, rope=rope, jitter=jitter, **options)
+        return PatchAttention(*sizes, rope=rope, **options)
 
     def _draw_weights(self) -> None:
         """A variant may replace what its layers have drawn."""
@@ -190,7 +207,7 @@ class PointTransformerV3(Layer):
         super().reset_parameters()
         self._draw_weights()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """From a segmentor's state dict, take the backbone's part."""
         inner = f"{prefix}backbone."
         if any(key.startswith(inner) for key in state):
@@ -219,20 +236,57 @@ class PointTransformerV3(Layer):
                 count in steps of ``grid_size`` from the batch's minimum.
             mask: ``(N,)`` bool; the points that get the mask token.
         """
+        return self._run(feat, self._plan(feat, xyz, ptr, voxels=voxels, mask=mask))
+
+    def _plan(
+        self,
+        feat: Tensor,
+        xyz: Tensor,
+        ptr: Tensor | None = None,
+        *,
+        voxels: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> _Plan:
         voxels = self._checked_voxels(feat, xyz, voxels, mask)
         ptr = one_cloud(feat) if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
         order, levels = call_as(
             type(self).__name__, {}, build_levels, voxels, ptr, len(self.encoder)
         )
-        around = self._survey(levels, xyz[order])
+        draws = dice = None
+        blocks = [sum(stage.depth for stage in self._stages_of(s)) for s in range(len(levels))]
+        if self.training and self.drop_path > 0:
+            shapes = zip(levels, blocks, strict=True)
+            draws = [torch.rand(x.voxels.shape[0], n, 2, device=ptr.device) for x, n in shapes]
+        if self.training and (self.shuffle_curves or self.jitter):
+            dice = [
+                torch.rand(len(self.curves) + JITTER_DRAWS * n, device=ptr.device) for n in blocks
+            ]
+        return _Plan(order, xyz, mask, levels, draws, dice)
 
-        feat = self.embedding(group(feat, order), levels[0], None if mask is None else mask[order])
-        skips = []
+    def _sizes(self, plan: _Plan) -> list[int]:
+        return [*(len(level.voxels) for level in plan.levels), len(plan.levels[0].ptr)]
+
+    def _pad(self, plan: _Plan, sizes: Sequence[int]) -> _Plan:
+        *rows, boundaries = sizes
+        return _Plan(
+            pad_evenly(plan.order, rows[0], len(plan.order), rows[0]),
+            pad_rows(plan.xyz, rows[0]),
+            None if plan.mask is None else pad_rows(plan.mask, rows[0]),
+            [x.padded(rows[s], rows[s - 1], boundaries) for s, x in enumerate(plan.levels)],
+            plan.draws and [*map(pad_rows, plan.draws, rows)],
+            plan.dice,
+            is_padded=True,
+        )
+
+    def _run(self, feat: Tensor, plan: _Plan) -> Tensor:
+        order, levels, surveys, skips = plan.order, plan.levels, self._survey(plan), []
+        mask = None if plan.mask is None else plan.mask[order]
+        feat = self.embedding(group(feat, order), levels[0], surveys[0].valid, mask)
         for s, level in enumerate(levels):
             stage: Any = self.enc[f"enc{s}"]
-            feat = stage["down"](feat, level.members) if s else feat
-            feat = self._run_blocks(stage, feat, feat, around[s])
+            feat = stage["down"](feat, level.members(), surveys[s].valid) if s else feat
+            feat = self._run_blocks(stage, feat, feat, plan, surveys[s], s, 0)
             skips.append(feat)
         for s in reversed(range(len(levels) - 1)):
             cluster: Any = levels[s + 1].cluster
@@ -240,10 +294,11 @@ class PointTransformerV3(Layer):
                 feat = torch.cat([skips[s], group(feat, cluster)], 1)
                 continue
             stage = self.dec[f"dec{s}"]
-            feat, skip = stage["up"](feat, skips[s], cluster)
-            feat = self._run_blocks(
-                stage, feat, skip if self._first_convolves_skip else feat, around[s]
+            feat, skip = stage["up"](
+                feat, skips[s], cluster, surveys[s + 1].valid, surveys[s].valid
             )
+            first = skip if self._first_convolves_skip else feat
+            feat = self._run_blocks(stage, feat, first, plan, surveys[s], s, self.encoder[s].depth)
         return feat.index_select(0, positions_in(order))
 
     def _checked_voxels(
@@ -264,42 +319,59 @@ class PointTransformerV3(Layer):
         steps = (xyz - with_row(xyz, torch.inf).amin(0)) / self.grid_size
         return steps.clamp(max=2**30).int()
 
-    def _survey(self, levels: Sequence[Level], xyz: Tensor) -> list[_Surroundings]:
+    def _stages_of(self, s: int) -> list[Stage]:
+        return [stage for stage in (self.encoder[s], *self.decoder[s : s + 1]) if stage.depth]
+
+    def _survey(self, plan: _Plan) -> list[_Survey]:
         """Build each level's kernel map, curves and positions, as far as its blocks need them."""
         turns = any(stage.rotary_base for stage in self.encoder + self.decoder)
-        depth, around = bits_of(levels[0].voxels, 0 if self.as_released else 1), []
-        for s, level in enumerate(levels):
-            stages = [x for x in (self.encoder[s], *self.decoder[s : s + 1]) if x.depth]
-            if level.members is not None:
+        depth = bits_of(plan.levels[0].voxels, 0 if self.as_released else 1)
+        xyz, surveys = plan.xyz[plan.order], []
+        for s, level in enumerate(plan.levels):
+            stages, valid = self._stages_of(s), level.valid() if plan.is_padded else None
+            if s > 0:
                 by_level = self._sizes_curves_by_level
                 depth = bits_of(level.voxels, 1) if by_level else (depth - 1).clamp(min=0)
                 if turns and not self._turns_by_voxels:  # Autocast leaves float64 alone.
-                    xyz = pool(xyz.double(), level.members, "mean").to(xyz.dtype)
+                    xyz = pool(xyz.double(), level.members(), "mean").to(xyz.dtype)
             convolves = any(stage.convolves for stage in stages)
-            kernel_map = submanifold_map(level.voxels, 3, level.ptr) if convolves else None
-            used = max([stage.depth for stage in stages if stage.num_heads], default=0)
-            orders = self._sort(level, used, depth) if used else None
+            kernel_map, orders = level.kernel_map(3, valid) if convolves else None, None
+            if used := max([stage.depth for stage in stages if stage.num_heads], default=0):
+                if plan.dice and self.shuffle_curves:
+                    chosen = plan.dice[s][: len(self.curves)].argsort()[:used]
+                    orders = sort_level(level, self.curves, depth)[chosen]
+                else:
+                    orders = sort_level(level, self.curves[:used], depth)
             positions = level.voxels if self._turns_by_voxels else xyz
-            around.append(_Surroundings(level, kernel_map, orders, positions))
-        return around
-
-    def _sort(self, level: Level, used: int, depth: Tensor) -> Tensor:
-        if not (self.training and self.shuffle_curves):
-            return sort_level(level, self.curves[:used], depth)
-        chosen = torch.rand(len(self.curves), device=depth.device).argsort()[:used]
-        return sort_level(level, self.curves, depth)[chosen]
+            surveys.append(_Survey(valid, kernel_map, orders, positions))
+        return surveys
 
     def _run_blocks(
-        self, stage: nn.ModuleDict, feat: Tensor, conv_input: Tensor, around: _Surroundings
+        self,
+        stage: Any,
+        feat: Tensor,
+        conv_input: Tensor,
+        plan: _Plan,
+        survey: _Survey,
+        s: int,
+        first: int,
     ) -> Tensor:
-        blocks: list[Any] = [block for name, block in stage.items() if name.startswith("block")]
-        level, orders, patches = around.level, around.orders, None
+        """The stage is at level ``s``, after ``first`` other blocks there."""
+        blocks = [block for name, block in stage.items() if name.startswith("block")]
+        level, orders, patches = plan.levels[s], survey.orders, None
         if attends := bool(blocks) and blocks[0].attn is not None:
-            bounds, start = blocks[0].attn.cut(level.ptr.long(), level.voxels.shape[0])
+            bounds, start = blocks[0].attn._cut(level.ptr, level.voxels.shape[0], plan.is_padded)
         for i, block in enumerate(blocks):
             if attends and orders is not None:
                 patches = Patches(bounds, orders[i % len(orders)], level.voxels, key_start=start)
-            feat, added = block(feat, conv_input, around.kernel_map, patches, around.positions)
+            positions = survey.positions
+            if plan.dice and self.jitter:
+                begin = len(self.curves) + (first + i) * JITTER_DRAWS
+                positions = self.jitter.apply(positions, plan.dice[s][begin : begin + JITTER_DRAWS])
+            draws = plan.draws[s][:, first + i] if plan.draws else None
+            feat, added = block(
+                feat, conv_input, Setting(survey.kernel_map, patches, positions, draws)
+            )
             conv_input = added if self.as_released else feat
         return feat
 

@@ -1,13 +1,14 @@
 """A backbone with a linear head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from torch_pointattn.nn._base import Layer
+from torch_pointattn.nn._planned import Planned
 
 
-class Segmentor(Layer):
+class Segmentor(Planned):
     """Gives each point logits. It loads the state dict of Pointcept's ``DefaultSegmentorV2``.
 
     Args:
@@ -25,3 +26,15 @@ class Segmentor(Layer):
     ) -> Tensor:
         """Return ``(N, num_classes)``; the arguments are the backbone's."""
         return self.seg_head(self.backbone(feat, xyz, ptr, voxels=voxels))
+
+    def _plan(self, *args: Any, **kwargs: Any) -> Any:
+        return self.backbone._plan(*args, **kwargs)
+
+    def _run(self, feat: Tensor, plan: Any) -> Tensor:
+        return self.seg_head(self.backbone._run(feat, plan))
+
+    def _sizes(self, plan: Any) -> list[int]:
+        return self.backbone._sizes(plan)
+
+    def _pad(self, plan: Any, sizes: Sequence[int]) -> Any:
+        return self.backbone._pad(plan, sizes)

@@ -17,13 +17,6 @@ def agree(given: float, own: float) -> bool:
     return abs(given - own) <= 1e-6 * own
 
 
-def drop_rows(branch: Tensor, rate: float) -> Tensor:
-    """Zero each point's row with this probability, and scale the others up to make good for it."""
-    if rate == 0:
-        return branch
-    return branch * nn.functional.dropout(branch.new_ones(branch.shape[0], 1), rate)
-
-
 class Layer(nn.Module):
     """A module whose errors begin with its name."""
 

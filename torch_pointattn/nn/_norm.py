@@ -38,14 +38,14 @@ class BatchNorm(nn.BatchNorm1d):
         super().__init__(channels, eps, momentum)
         self.is_synchronised, self.process_group = False, None
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Normalise each channel, with sums in float32 at least."""
-        is_shared = self.training and self.is_synchronised
-        if not (torch.compiler.is_compiling() or is_shared) and len(input) > 1:
+    def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
+        """Normalise each channel. With ``(N,)`` bool ``valid``, only those rows are measured."""
+        is_special = self.training and (self.is_synchronised or valid is not None)
+        if not (torch.compiler.is_compiling() or is_special) and len(input) > 1:
             return super().forward(input)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         mean, variance = (
-            self._measure(x) if self.training else (self.running_mean, self.running_var)
+            self._measure(x, valid) if self.training else (self.running_mean, self.running_var)
         )
         return ((x - mean) * ((variance + self.eps).rsqrt() * self.weight) + self.bias).to(
             input.dtype
@@ -56,11 +56,14 @@ class BatchNorm(nn.BatchNorm1d):
             return x
         return _SumOverProcesses.apply(x, self.process_group)
 
-    def _measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        sums = self._total(torch.cat([x.sum(0), x.new_full((1,), x.shape[0])]))
+    def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+        def add_up(terms: Tensor) -> Tensor:
+            return (terms if valid is None else terms.where(valid[:, None], 0)).sum(0)
+
+        sums = self._total(torch.cat([add_up(x), add_up(x.new_ones(x.shape[0], 1))]))
         count = sums[-1].detach()
         mean = sums[:-1] / count.clamp(min=1)
-        squares = self._total((x - mean).square().sum(0))
+        squares = self._total(add_up((x - mean).square()))
         with torch.no_grad():
             share = (count > 1) * self.momentum
             self.running_mean += share * (mean - self.running_mean)

@@ -78,7 +78,7 @@ class SerializedAttention(Attention):
             order: ``(N,)``; the points along the curve, cloud after cloud.
             ptr: ``(B + 1,)``; the boundaries of the clouds, or None for one cloud.
         """
-        qkv, points = self._project(feat), feat.shape[0]
+        (q, k, v), points = self._project(feat).unbind(1), feat.shape[0]
         self._check("order", order, (points,), feat)
         ptr = one_cloud(feat) if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
@@ -89,15 +89,18 @@ class SerializedAttention(Attention):
         )
         if self.rpe is not None:
             self._check("grid_coord", grid_coord, (points, 3), feat)
-        bounds, start = self.cut(ptr.long(), points)
+        bounds, start = self._cut(ptr.long(), points)
         coords = None if self.rpe is None else grid_coord
-        return self._attend(*qkv.unbind(1), Patches(bounds, order, coords, key_start=start))
+        return self._attend(q, k, v, Patches(bounds, order, coords, key_start=start))
 
-    def cut(self, ptr: Tensor, points: int) -> tuple[Tensor, Tensor]:
-        """Return the ``ptr`` and ``key_start`` of the clouds' patches, and of some empty ones."""
+    def _cut(self, ptr: Tensor, points: int, is_padded: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the ``ptr`` and ``key_start`` of the clouds' patches, and of some empty ones.
+
+        If ``is_padded``, the last cloud is not a real one.
+        """
         if not self.shrink_patch:
             return cut_patches(ptr, self.patch_size, points // self.patch_size + ptr.shape[0])
-        sizes = ptr.diff()
+        sizes = (ptr[:-1] if is_padded else ptr).diff()
         smallest = with_row(sizes.masked_fill(sizes == 0, self.patch_size), self.patch_size).min()
         return cut_patches(ptr, smallest, points)
 

@@ -54,8 +54,10 @@ class Downsample(Layer):
         kept, new_ptr = samples or farthest_point_sample(xyz, ptr, ratio=self.ratio)
         new_xyz, query_ptr = xyz.index_select(0, kept), None if ptr is None else new_ptr
         near, _ = knn(xyz, self.k, ptr, queries=new_xyz, query_ptr=query_ptr)
-        pooled = pool(self.linear(self.norm(feat)), Graph.from_neighbors(near), "max")
-        return pooled, new_xyz, new_ptr
+        return self._pool(feat, near), new_xyz, new_ptr
+
+    def _pool(self, feat: Tensor, near: Tensor) -> Tensor:
+        return pool(self.linear(self.norm(feat)), Graph.from_neighbors(near), "max")
 
     def _check_samples(
         self, kept: Tensor, new_ptr: Tensor, xyz: Tensor, ptr: Tensor | None
@@ -106,5 +108,7 @@ class Upsample(Layer):
         if skip_ptr is None and ptr is not None:
             self._check("ptr", ptr, (2,), feat)
             ptr = None
-        near = knn(xyz, 3, ptr, queries=skip_xyz, query_ptr=skip_ptr)
-        return self.linear1(skip_feat) + interpolate(self.linear2(feat), *near)
+        return self._join(feat, skip_feat, *knn(xyz, 3, ptr, queries=skip_xyz, query_ptr=skip_ptr))
+
+    def _join(self, feat: Tensor, skip_feat: Tensor, near: Tensor, distance: Tensor) -> Tensor:
+        return self.linear1(skip_feat) + interpolate(self.linear2(feat), near, distance)

@@ -2,19 +2,27 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.nn._base import Layer, drop_rows
+from torch_pointattn.nn._planned import Planned, drop_rows, pad_evenly, pad_rows
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._partition import stratified_graph
-from torch_pointattn.ops._ptr import batch_from_ptr, one_cloud, ptr_from_offset, read_count
-from torch_pointattn.ops._search import farthest_point_sample
+from torch_pointattn.ops._ptr import (
+    batch_from_ptr,
+    one_cloud,
+    ptr_from_offset,
+    read_count,
+    with_row,
+)
+from torch_pointattn.ops._search import farthest_point_sample, knn
 
 _STRIDE = 4
+_POOLED = 16  # the neighbours of a point that goes on to the next stage
 
 _Samples = tuple[Tensor, Tensor]
 
@@ -33,10 +41,37 @@ class _Block(nn.Module):
         )
         self.drop_path = drop_path
 
-    def forward(self, feat: Tensor, xyz: Tensor, graph: Graph) -> Tensor:
-        rate = self.drop_path if self.training else 0
-        feat = feat + drop_rows(self.attn(self.norm1(feat), xyz, graph), rate)
-        return feat + drop_rows(self.mlp(self.norm2(feat)), rate)
+    def forward(self, feat: Tensor, xyz: Tensor, graph: Graph, draws: Tensor | None) -> Tensor:
+        first, second = (None, None) if draws is None else draws.unbind(1)
+        feat = feat + drop_rows(self.attn(self.norm1(feat), xyz, graph), self.drop_path, first)
+        return feat + drop_rows(self.mlp(self.norm2(feat)), self.drop_path, second)
+
+
+class _Down(Downsample):
+    def forward(self, feat: Tensor, near: Tensor) -> Tensor:  # type: ignore[override]
+        return self._pool(feat, near)
+
+
+class _Up(Upsample):
+    def forward(self, feat: Tensor, skip: Tensor, near: Tensor, distance: Tensor) -> Tensor:  # type: ignore[override]
+        return self._join(feat, skip, near, distance)
+
+
+class _Stage(NamedTuple):
+    """The plan of a stage."""
+
+    xyz: Tensor
+    graphs: list[Graph]
+    draws: Tensor | None  # (N, blocks, 2), for the drop paths
+    finer: Tensor | None  # each point's nearest in the stage before
+    coarser: tuple[Tensor, Tensor] | None  # those in the next stage, and their distances
+
+
+def _pad_graph(graph: Graph, rows: int, edges: int) -> Graph:
+    """The further rows share the further edges, which lead to no key."""
+    assert graph.rel is not None
+    ptr = with_row(pad_evenly(graph.ptr[:-1], rows, len(graph.index), edges), edges)
+    return Graph(ptr, pad_rows(graph.index, edges, -1), pad_rows(graph.rel, edges))
 
 
 def _share(ptr: Tensor, stride: int) -> Tensor:
@@ -51,7 +86,7 @@ def _first(counts: Tensor, ptr: Tensor) -> _Samples:
     return rows, new_ptr
 
 
-class StratifiedUNet(Layer):
+class StratifiedUNet(Planned):
     """Map raw points and their features to logits. The defaults are the sizes for S3DIS.
 
     Each stage keeps one farthest point in 4, and doubles the window and the bins. Its blocks
@@ -98,6 +133,7 @@ class StratifiedUNet(Layer):
         self._require_positive(depths=min(depths), key_stride=key_stride, mlp_ratio=mlp_ratio)
         self._require(0 <= drop_path < 1, f"drop_path must be in [0, 1), got {drop_path}")
         self.in_channels, self.key_stride = in_channels, key_stride
+        self.depths, self.drop_path = tuple(depths), drop_path
         self.sizes = [(window_size * 2**i, quant_size * 2**i) for i in range(len(depths))]
 
         def perceptron(inputs: int, outputs: int) -> nn.Module:
@@ -118,8 +154,8 @@ class StratifiedUNet(Layer):
             )
         )
         joints = list(pairwise(channels))
-        self.down = nn.ModuleList(Downsample(fine, coarse) for fine, coarse in joints)
-        self.up = nn.ModuleList(Upsample(coarse, fine) for fine, coarse in joints)
+        self.down = nn.ModuleList(_Down(fine, coarse) for fine, coarse in joints)
+        self.up = nn.ModuleList(_Up(coarse, fine) for fine, coarse in joints)
         self.head = perceptron(channels[0], num_classes)
 
     def forward(self, feat: Tensor, xyz: Tensor, ptr: Tensor | None = None) -> Tensor:
@@ -127,27 +163,57 @@ class StratifiedUNet(Layer):
 
         ``ptr`` holds the boundaries of the clouds; by default there is one.
         """
+        return self._run(feat, self._plan(feat, xyz, ptr))
+
+    def _plan(self, feat: Tensor, xyz: Tensor, ptr: Tensor | None = None) -> list[_Stage]:
         self._check("feat", feat, ("N", self.in_channels), feat)
         self._check("xyz", xyz, (feat.shape[0], 3), feat)
-        ptr = one_cloud(xyz) if ptr is None else ptr
-        feat, skips = self.stem(feat), []
-        for i in range(len(self.stages)):
-            keys, kept = self._sample(xyz, ptr, is_first=i == 0)
-            blocks, (size, step) = self.stages[i], self.sizes[i]
-            assert isinstance(blocks, nn.ModuleList)
+        ptr, plan, finer = one_cloud(xyz) if ptr is None else ptr, [], None
+        for i, (size, step) in enumerate(self.sizes):
+            keys, (kept, new_ptr) = self._sample(xyz, ptr, is_first=i == 0)
             graphs = [
                 stratified_graph(xyz, size, keys, ptr, shift=shift, step=step)
-                for shift in (0.0, 0.5)[: len(blocks)]
+                for shift in (0.0, 0.5)[: self.depths[i]]
             ]
-            for j, block in enumerate(blocks):
-                feat = block(feat, xyz, graphs[j % 2])
+            draws = None
+            if self.training and self.drop_path > 0:
+                draws = torch.rand(xyz.shape[0], self.depths[i], 2, device=xyz.device)
             if i < len(self.down):
-                skips.append((feat, xyz, ptr))
-                feat, xyz, ptr = self.down[i](feat, xyz, ptr, samples=kept)
-        for i in reversed(range(len(skips))):
-            feat = self.up[i](feat, xyz, ptr, *skips[i])
-            _, xyz, ptr = skips[i]
+                new_xyz = xyz.index_select(0, kept)
+                coarser = knn(new_xyz, 3, new_ptr, queries=xyz, query_ptr=ptr)
+                plan.append(_Stage(xyz, graphs, draws, finer, coarser))
+                finer, _ = knn(xyz, _POOLED, ptr, queries=new_xyz, query_ptr=new_ptr)
+                xyz, ptr = new_xyz, new_ptr
+        return [*plan, _Stage(xyz, graphs, draws, finer, None)]
+
+    def _run(self, feat: Tensor, plan: list[_Stage]) -> Tensor:
+        feat, skips = self.stem(feat), []
+        for i, (xyz, graphs, draws, finer, _) in enumerate(plan):
+            feat, blocks = self.down[i - 1](feat, finer) if i else feat, self.stages[i]
+            assert isinstance(blocks, nn.ModuleList)
+            for j, block in enumerate(blocks):
+                feat = block(feat, xyz, graphs[j % 2], None if draws is None else draws[:, j])
+            skips.append(feat)
+        for i in reversed(range(len(self.up))):
+            feat = self.up[i](feat, skips[i], *plan[i].coarser or ())
         return self.head(feat)
+
+    def _sizes(self, plan: list[_Stage]) -> list[int]:
+        return [n for x in plan for n in (len(x.xyz), max(len(graph.index) for graph in x.graphs))]
+
+    def _pad(self, plan: list[_Stage], sizes: Sequence[int]) -> list[_Stage]:
+        return [
+            _Stage(
+                pad_rows(xyz, rows),
+                [_pad_graph(graph, rows, edges) for graph in graphs],
+                None if draws is None else pad_rows(draws, rows),
+                None if finer is None else pad_rows(finer, rows, -1),
+                coarser and (pad_rows(coarser[0], rows, -1), pad_rows(coarser[1], rows, 1)),
+            )
+            for (xyz, graphs, draws, finer, coarser), rows, edges in zip(
+                plan, sizes[::2], sizes[1::2], strict=True
+            )
+        ]
 
     def _sample(self, xyz: Tensor, ptr: Tensor, is_first: bool) -> tuple[Tensor, _Samples]:
         """Return a stage's sparse keys, and the points of the next.

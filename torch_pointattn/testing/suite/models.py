@@ -45,6 +45,36 @@ def voxel_batch(*sizes, device="cpu"):
     return features(device, len(xyz), 6).detach().float(), xyz, ptr, (xyz * 11).long()
 
 
+def random_model(name, device, **changes):
+    """A small model of 6 features, with everything that is random in its training."""
+    torch.manual_seed(0)
+    if name == "StratifiedUNet":
+        sizes = dict(channels=(8, 16, 16), depths=(2, 1, 1), num_heads=(1, 2, 2), quant_size=0.04)
+        return nn.StratifiedUNet(6, 3, drop_path=0.3, **sizes).to(device)
+    changes |= {"PT-v3m3": dict(jitter_coords=1.2), "PT-v3m2": dict(enable_flash=False)}.get(
+        name, {}
+    )
+    backbone = small_ptv3(name, drop_path=0.3, shuffle_orders=True, **changes)
+    return pa.models.Segmentor(backbone, 3).to(device)
+
+
+def step_of(function, model, sizes):
+    """Return a seeded call's output, and the model's buffers and gradients in one tensor."""
+    feat, xyz, ptr, voxels = voxel_batch(*sizes, device=next(model.parameters()).device)
+    options = {} if isinstance(model, nn.StratifiedUNet) else {"voxels": voxels}
+    torch.manual_seed(1)
+    out = function(feat.requires_grad_(), xyz, ptr, **options)
+    grads = (
+        torch.autograd.grad(out.sin().sum(), [feat, *model.parameters()])
+        if out.requires_grad
+        else ()
+    )
+    return [
+        out.detach(),
+        torch.cat([x.flatten() for x in (out[:0], *model.buffers(), *grads)]).detach(),
+    ]
+
+
 class Chain(torch.nn.Module):
     """Two stages of a U-Net, which between them call every operator of geometry and pooling."""
 

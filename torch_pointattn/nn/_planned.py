@@ -1,0 +1,52 @@
+"""Models that finish their geometry before they touch the features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pointattn.nn._base import Layer
+
+
+class Planned(Layer):
+    """A model whose ``forward`` is ``_run(feat, _plan(...))``, so that ``Replayed`` can serve it.
+
+    A plan is nested tuples of tensors. Making it includes every wait for the device, and every
+    random draw. Running it depends on nothing but its tensors, whose first sizes alone may vary.
+    """
+
+    def _plan(self, *args: Any, **kwargs: Any) -> Any:
+        """Check the arguments of ``forward``, and return their plan."""
+        raise NotImplementedError
+
+    def _run(self, feat: Tensor, plan: Any) -> Tensor:
+        """Return a row for each row of ``feat``."""
+        raise NotImplementedError
+
+    def _sizes(self, plan: Any) -> list[int]:
+        """Return the counts that set the shapes of a plan. The first is that of the points."""
+        raise NotImplementedError
+
+    def _pad(self, plan: Any, sizes: Sequence[int]) -> Any:
+        """Return a plan whose sizes are all larger. Its further rows do not touch the others."""
+        raise NotImplementedError
+
+
+def pad_rows(x: Tensor, rows: int, value: float = 0) -> Tensor:
+    """Append rows of ``value``, up to so many."""
+    return torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1) + (0, rows - len(x)), value=value)
+
+
+def pad_evenly(x: Tensor, rows: int, begin: int, end: int) -> Tensor:
+    """Append integers that rise evenly from ``begin`` to below ``end``, up to so many rows."""
+    count = rows - len(x)
+    steps = torch.arange(count, device=x.device) * (end - begin) // count + begin
+    return torch.cat([x, steps.to(x.dtype)])
+
+
+def drop_rows(branch: Tensor, rate: float, draws: Tensor | None) -> Tensor:
+    """Zero the rows whose uniform draw is below ``rate``, and scale the others up to make good."""
+    if draws is None or rate == 0:
+        return branch
+    return branch * ((draws[:, None] >= rate) / (1 - rate)).to(branch.dtype)
