@@ -21,6 +21,7 @@ from benchmarks import (
     operators,
     overhead,
     patches,
+    ptv3,
     results,
     spatial,
     step,
@@ -44,10 +45,11 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
     "growth": (growth.jobs, "the cases at ten times their size"),
     "overhead": (overhead.jobs, "tiny calls"),
-    "step": (step.jobs, "a whole model"),
+    "step": (step.jobs, "StratifiedUNet"),
+    "ptv3": (ptv3.jobs, "Point Transformer v3"),
 }
 COMPILING = ("conv", "attention", "operators", "pooling", "windows", "adapters")  # their peers
-FOR_GPUS = ("patches", "cliffs", "sweep", "growth")
+FOR_GPUS = ("patches", "cliffs", "sweep", "growth", "ptv3")
 WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
 
 
