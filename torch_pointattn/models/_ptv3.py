@@ -359,7 +359,7 @@ class PointTransformerV3(Planned):
         """The stage is at level ``s``, after ``first`` other blocks there."""
         blocks = [block for name, block in stage.items() if name.startswith("block")]
         level, orders, patches = plan.levels[s], survey.orders, None
-        if attends := bool(blocks) and blocks[0].attn is not None:
+        if attends := len(blocks) > 0 and blocks[0].attn is not None:
             bounds, start = blocks[0].attn._cut(level.ptr, level.voxels.shape[0], plan.is_padded)
         for i, block in enumerate(blocks):
             if attends and orders is not None:

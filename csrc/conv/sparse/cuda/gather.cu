@@ -35,9 +35,8 @@ struct GatherView {
 // A block packs one step for a block of columns.
 template <typename T, int kColumns>
 __global__ void pack_weight_kernel(Scalars<T> weight, WeightLayout layout, int taps, int depth,
-                                   int width, int steps, uint4* out) {
+                                   int units, int width, int steps, uint4* out) {
   let_next_kernel_start();
-  const int units = ceil_div(max(depth, 1), kUnit<T>);
   const int unit = blockIdx.x % steps * kStepUnits + threadIdx.x % kStepUnits;
   const int tap = unit / units, first = unit % units * kUnit<T>;
   const auto unit_of = [&](int column) {
@@ -245,8 +244,8 @@ void launch_gather(const Gather& gather) {
                            output_data<T>(gather.out),
                            output_data<Acc<T>>(parts)};
   launch(pack_weight_kernel<T, kColumns>, column_blocks * steps, 2 * kColumns, 0,
-         Scalars<T>(gather.weight), WeightLayout(gather), table.taps, gather.in_channels(), width,
-         steps, output_data<uint4>(weight));
+         Scalars<T>(gather.weight), WeightLayout(gather), table.taps, gather.in_channels(),
+         std::max(x.units.count, 1), width, steps, output_data<uint4>(weight));
   if (tiles * splits > resident) {
     launch.early(kernel, tiles * splits, kTileRows, bytes, view);
   } else {  // Early blocks would crowd onto the processors that are free first.
