@@ -13,7 +13,7 @@ RESULTS = DOCS / "benchmarks/results.json"
 # The part and the case of each bar, its peer, and what it says of the workload.
 BARS = [
     ("attention", "`neighbor_attention`, room-1", "Compiled", "3.4 million edges, three tables"),
-    ("attention", "`neighbor_attention`, room-1, bfloat16", "Compiled", "the same in bfloat16"),
+    ("attention", "`neighbor_attention`, room-1, bfloat16", "Compiled", "three tables, bfloat16"),
     ("attention", "`neighbor_attention`, room-knn, D = 16", "Dense", "16 nearest neighbours"),
     ("operators", "`dot_prod_with_idx_v3`, room-1", "Compiled", "3.4 million edges"),
     ("operators", "`edge_softmax`, room-1", "Compiled", "3.4 million edges"),
