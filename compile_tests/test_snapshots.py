@@ -24,6 +24,7 @@ _aggregation_spread(Tensor grad, Tensor weight, Tensor idx, SymInt num_rows) -> 
 _aggregation_weight_grad(Tensor grad, Tensor input, Tensor position, Tensor idx, SymInt period) -> Tensor
 _ball_query(Tensor xyz, SymInt k, Tensor? ptr, Tensor? queries, Tensor? query_ptr, float min_radius, float max_radius, bool by_index) -> (Tensor, Tensor)
 _bins_in_window(Tensor xyz, Tensor order, Tensor window_size, Tensor quant_size, float shift) -> Tensor
+_curve_orders(Tensor voxels, Tensor ptr, Tensor depth, int[] curves) -> Tensor
 _edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
 _edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
@@ -38,7 +39,7 @@ _position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor inde
 _sparse_conv_input_grad(Tensor grad, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed) -> Tensor
 _sparse_conv_weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed, bool widened) -> Tensor
 _stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor
-_window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale) -> Tensor[]
+_window_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, float? scale, Tensor? key_ptr=None, Tensor? key_order=None, Tensor? key_coords=None, Tensor? key_start=None) -> Tensor[]
 _window_of_points(Tensor ptr, Tensor order) -> Tensor
 aggregation(Tensor input, Tensor position, Tensor weight, Tensor idx) -> Tensor
 attention_fusion_step(Tensor weight, Tensor value, Tensor index_target, Tensor index_refer) -> Tensor
@@ -74,7 +75,7 @@ submanifold_map(Tensor voxels, int[] kernel_size, Tensor? ptr=None, int[] dilati
 subtraction(Tensor input1, Tensor input2, Tensor idx) -> Tensor
 unpool(Tensor x, Tensor ptr, Tensor index, SymInt num_points) -> Tensor
 voxel_windows(Tensor xyz, float[] size, Tensor? ptr=None, float shift=0., int[]? bins=None, Tensor? origin=None) -> (Tensor, Tensor, Tensor)
-window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None, bool with_rest=True) -> (Tensor, Tensor, Tensor)
+window_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor order, Tensor? coords=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, float? scale=None, bool with_rest=True, Tensor? key_ptr=None, Tensor? key_order=None, Tensor? key_coords=None, Tensor? key_start=None) -> (Tensor, Tensor, Tensor)
 """,
     )
 
