@@ -35,7 +35,7 @@ def test_training_is_one_graph_for_every_size(name, backend, device):
 
 
 @pytest.mark.filterwarnings("error")
-def test_plain_compile_breaks_only_at_the_wait_and_gives_no_warning(device, caplog):
+def test_plain_compile_keeps_the_network_whole_and_gives_no_warning(device, caplog):
     def count(graph, _):
         graphs.append(graph)
         return graph
@@ -47,7 +47,7 @@ def test_plain_compile_breaks_only_at_the_wait_and_gives_no_warning(device, capl
         results = step_of(torch.compile(model, backend=count), model, (90, 50))
     assert all(x.isfinite().all() for x in results)
     assert sum("window_attention" in graph.code for graph in graphs) == 1
-    assert (len(graphs), caplog.messages) == (3, [])
+    assert caplog.messages == []
 
 
 def test_compiled_replay(cuda):

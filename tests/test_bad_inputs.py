@@ -70,7 +70,7 @@ BAD_TYPES_AND_SHAPES = [
     (ATTEND, "q", first, "q must have shape (N, H, D), got (3, 16)"),
     (ATTEND, "q", shorter, "ptr must have shape (23,) to match q and a leading zero, got (24,)"),
     (ATTEND, "k", narrower, "k must have shape (M, 3, 16) to match q, got (29, 3, 15)"),
-    (ATTEND, "v", shorter, "v must have shape (29, 3, 16) to match k, got (28, 3, 16)"),
+    (ATTEND, "v", shorter, "v must have shape (29, 3, D_v) to match k, got (28, 3, 16)"),
     (ATTEND, "v", to_double, "v must be float32 like q, got float64"),
     (ATTEND, "ptr", to_float, f"ptr {PTR} float32"),
     (ATTEND, "index", to_float, "index must be int32 or int64, got float32"),

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
 from torch_pointattn import _libraries, reference
+from torch_pointattn.models._levels import build_levels
 from torch_pointattn.testing.compare import differentiable, place
 from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
 from torch_pointattn.testing.suite.calls import arguments, results
@@ -22,7 +23,7 @@ from torch_pointattn.testing.suite.samples import FLOATING, TINY, Sample, sample
 def test_every_public_operator_has_samples_and_a_reference():
     public = {name for name in registered_operators() if not name.startswith("_")}
     assert public == {*OPERATORS, *GEOMETRY} == set(reference.__all__)
-    assert set(pa.__all__) - {"Graph", "KernelMap", "Windows"} <= public
+    assert set(pa.__all__) - {"Graph", "KernelMap", "Patches", "Windows"} <= public
 
 
 @samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
@@ -45,6 +46,7 @@ def test_opcheck_of_private_operator(name, device):
     with Calls() as seen:
         xyz, ptr = (x.to(device) for x in draw_clouds(9))
         pa.voxel_windows(xyz, 0.5).to_graph()
+        build_levels((9 * xyz).int(), ptr, 2)
         pa.compat.pointops.ball_query_and_group(
             xyz, xyz, ptr[1:], None, None, None, 0.5, 0, 3, True
         )

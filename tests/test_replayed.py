@@ -91,3 +91,19 @@ def test_on_the_cpu_it_calls_the_model():
 def test_other_modules_are_refused():
     with pytest.raises(TypeError, match=r"Replayed: model must be one of pa\.models"):
         pa.models.Replayed(torch.nn.Linear(1, 1))
+
+    class Doubled(pa.models.Segmentor):
+        def forward(self, *args, **kwargs):
+            return 2 * super().forward(*args, **kwargs)
+
+    with pytest.raises(TypeError, match="Replayed: Doubled must keep the forward of our model"):
+        pa.models.Replayed(Doubled(random_model("PT-v3m2", "cpu").backbone, 3))
+
+
+def test_hooks_run_at_every_call(device):
+    model, calls = random_model("PT-v3m2", device), []
+    model.seg_head.register_forward_hook(lambda *_: calls.append(1))
+    replayed = pa.models.Replayed(model, compiled=False)
+    for _ in range(3):
+        step_of(replayed, model, (50,))
+    assert len(calls) == 3

@@ -116,6 +116,16 @@ def register_tensor_fields(structure: type, name: str, tensors: Sequence[str], *
     )
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a call of this module runs a hook of its own. There is no public way to ask."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
 def may_vary(tensor: Tensor, axis: int) -> None:
     """Let Dynamo compile for every size along an axis, unless the code fixes it."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from torch_pointattn._torch_internals import tree_leaves
+from torch_pointattn._torch_internals import has_hooks, tree_leaves
 from torch_pointattn.models._recording import Recording
 from torch_pointattn.nn._planned import Planned, pad_rows
 
@@ -82,7 +82,7 @@ class Replayed(nn.Module):
 
     Call it as the model. It builds the geometry as usual, pads that to a capacity with rows that
     belong to no cloud, and replays what it recorded for that capacity. Results are the model's, for
-    the same seed. On the CPU it calls the model.
+    the same seed. On the CPU, and while any part has a hook, it calls the model.
 
     Args:
         model: one of this package, or a ``StratifiedUNet``. Save and load its state dict, which it
@@ -97,6 +97,12 @@ class Replayed(nn.Module):
                 "Replayed: model must be one of pa.models or a StratifiedUNet, got "
                 f"{type(model).__name__}; wrap that part of it"
             )
+        for kind in (type(part) for part in model.modules() if isinstance(part, Planned)):
+            if "_run" not in next(vars(base) for base in kind.__mro__ if "forward" in vars(base)):
+                raise TypeError(
+                    f"Replayed: {kind.__name__} must keep the forward of our model, since a replay "
+                    "would not call its own; wrap our model in a module of yours"
+                )
         self.model = model
         self._run = torch.compile(model._run, fullgraph=True) if compiled else model._run
         self._addresses: list[int] = []
@@ -105,7 +111,7 @@ class Replayed(nn.Module):
 
     def forward(self, feat: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Return the model's result."""
-        if not feat.is_cuda:
+        if not feat.is_cuda or any(map(has_hooks, self.model.modules())):
             return self.model(feat, *args, **kwargs)
         parameters = dict(self.model.named_parameters())
         learns = torch.is_grad_enabled()
