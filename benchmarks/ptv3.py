@@ -27,7 +27,7 @@ def _batches(workload: str, setup: Setup) -> list[tuple[Tensor, ...]]:
     """Each takes the scan's clouds in turn, and cuts the last off along x."""
     scan, edge, times = WORKLOADS[workload]
     voxels, ptr = scan_voxels(setup.data, scan, edge, setup.device)
-    batches = []
+    batches: list[tuple[Tensor, ...]] = []
     for share in SHARES:
         clouds, missing = [], round(share * times * len(voxels))
         for cloud in itertools.cycle(voxels.split(ptr.diff().tolist())):
