@@ -9,7 +9,8 @@ from torch import Tensor
 from torch_pointattn._torch_internals import map_tensors, may_vary, tree_leaves
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the tensors of nested arguments, in order."""
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
@@ -34,7 +35,7 @@ class Recording:
         sibling: "Recording | None",
     ) -> None:
         feat, plan = map_tensors(lambda x: x.detach().clone(), inputs)
-        self._inputs = _tensors((feat, plan))
+        self._inputs = tensors_in((feat, plan))
         for tensor in self._inputs:
             may_vary(tensor, 0)
         if inputs[0].requires_grad:
@@ -83,7 +84,7 @@ class Recording:
     @torch.no_grad()
     def forward(self, feat: Tensor, plan: Any, rows: int) -> Tensor:
         """Return the first rows of the result."""
-        for target, source in zip(self._inputs, _tensors((feat, plan)), strict=True):
+        for target, source in zip(self._inputs, tensors_in((feat, plan)), strict=True):
             target.copy_(source)
         self._forward.replay()
         return self._out[:rows].clone()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from torch_pointattn._torch_internals import has_hooks, tree_leaves
-from torch_pointattn.models._recording import Recording
+from torch_pointattn._torch_internals import has_hooks
+from torch_pointattn.models._recording import Recording, tensors_in
 from torch_pointattn.nn._planned import Planned, pad_rows
 
 _Sizes = tuple[int, ...]
@@ -118,7 +118,7 @@ class Replayed(nn.Module):
         leaves = {name: x for name, x in parameters.items() if learns and x.requires_grad}
         mode = self._mode(feat, parameters, leaves)  # before the plan waits for the device
         plan = self.model._plan(feat, *args, **kwargs)
-        tensors = [x for x in tree_leaves(plan) if isinstance(x, Tensor)]
+        tensors = tensors_in(plan)
         if learns and (self._loan() or any(x.requires_grad for x in tensors)):
             return self.model._run(feat, plan)
 

@@ -22,7 +22,6 @@ from torch_pointattn.ops._ptr import (
 from torch_pointattn.ops._search import farthest_point_sample, knn
 
 _STRIDE = 4
-_POOLED = 16  # the neighbours of a point that goes on to the next stage
 
 _Samples = tuple[Tensor, Tensor]
 
@@ -182,7 +181,9 @@ class StratifiedUNet(Planned):
                 new_xyz = xyz.index_select(0, kept)
                 coarser = knn(new_xyz, 3, new_ptr, queries=xyz, query_ptr=ptr)
                 plan.append(_Stage(xyz, graphs, draws, finer, coarser))
-                finer, _ = knn(xyz, _POOLED, ptr, queries=new_xyz, query_ptr=new_ptr)
+                down = self.down[i]
+                assert isinstance(down, Downsample)
+                finer, _ = knn(xyz, down.k, ptr, queries=new_xyz, query_ptr=new_ptr)
                 xyz, ptr = new_xyz, new_ptr
         return [*plan, _Stage(xyz, graphs, draws, finer, None)]
 
