@@ -12,6 +12,9 @@ constexpr int kMostPlainChannels = 256;
 // One backward pass pays for heads up to this wide, in windows from this large on.
 constexpr int kMostOnePassChannels = 32, kLeastOnePassSize = 256;
 
+// Narrow heads in smaller windows take Form::small.
+constexpr int kLeastUsualSize = 96;
+
 // A team of `lanes` threads takes a query and head, and also clears its sums of dq.
 template <typename T, int V>
 __global__ void summarise_kernel(const __grid_constant__ PlainCall<T> call, int lanes) {
@@ -74,17 +77,19 @@ bool suits_plain(const Launcher& launch, const WindowView<T>& view) {
          (std::is_same_v<T, Half> || launch.architecture() >= 80);
 }
 
-template <int kChannels, Pass pass, bool kAddsDq = false, typename T>
+template <int kChannels, Pass pass, Form form = Form::usual, typename T>
 void launch_plain(const Launcher& launch, const PlainCall<T>& call) {
-  using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, false>;
-  using OnTuring = PlainSweep<T, kChannels, pass, kAddsDq, true>;
-  constexpr size_t kBytes[] = {sizeof(typename Kernel::Shared), sizeof(typename OnTuring::Shared)};
-  static_assert(kBytes[0] <= 99 << 10 && (sizeof(T) > 2 || kBytes[1] <= 64 << 10));
-  note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
-  const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
-  launch(window_plain_kernel<T, kChannels, pass, kAddsDq>,
-         tiles * call.view.heads * Kernel::kSlices, Kernel::kThreads,
-         kBytes[launch.architecture() < 80], call);
+  const auto launch_as = [&]<bool kIsTuring>() {
+    using Kernel = PlainSweep<T, kChannels, pass, form, kIsTuring>;
+    constexpr size_t kBytes = sizeof(typename Kernel::Shared);
+    static_assert(kBytes <= (kIsTuring && sizeof(T) == 2 ? 64 : 99) << 10);
+    const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
+    launch(window_plain_kernel<T, kChannels, pass, form>, tiles * call.view.heads * Kernel::kSlices,
+           Kernel::kThreads, kBytes, call);
+  };
+  note_choice(form == Form::adds_dq ? "window.plain.one_pass" : "window.plain");
+  launch.architecture() < 80 ? launch_as.template operator()<true>()
+                             : launch_as.template operator()<false>();
 }
 
 template <typename T>
@@ -99,6 +104,11 @@ template <typename T>
 void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view) {
   PlainCall<T> call{view, {}, view.template has_packs<kLoadWidth<T>>()};
   dispatch_plain<T>(view.channels, [&]<int kChannels>() {
+    if constexpr (sizeof(T) == 2 && kChannels == kFragment) {
+      if (!view.summaries && view.mean_size() < kLeastUsualSize) {
+        return launch_plain<kChannels, Pass::forward, Form::small>(launch, call);
+      }
+    }
     if (!view.summaries) return launch_plain<kChannels, Pass::forward>(launch, call);
     if constexpr (sizeof(T) == 2 && kChannels <= kMostOnePassChannels) {
       if (!view.is_ordered && view.mean_size() >= kLeastOnePassSize &&
@@ -107,7 +117,7 @@ void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view) 
         const int64_t units = int64_t{view.of_queries.count} * view.heads * call.dq.units;
         call.dq.data = arena.allocate<Pack<float, 4>>(units);
         summarise(launch, call);
-        launch_plain<kChannels, Pass::keys, true>(launch, call);
+        launch_plain<kChannels, Pass::keys, Form::adds_dq>(launch, call);
         return launch(write_dq_kernel<T>, ceil_div(units, kThreads), kThreads, 0, call);
       }
     }

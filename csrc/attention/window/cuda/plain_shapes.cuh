@@ -13,10 +13,15 @@ struct PlainShape {
   int slices = 1;  // of the result's channels; each has a block, which finds all logits again
 };
 
-// `adds_dq` is for a keys' pass that also does the work of the queries' pass. Turing GPUs have 64
-// KB of shared memory, and the others at least 99 KB.
+enum class Form {
+  usual,
+  adds_dq,  // a keys' pass that also does the work of the queries' pass
+  small,    // a forward pass with more and smaller blocks, for windows that would not fill a tile
+};
+
+// Turing GPUs have 64 KB of shared memory, and the others at least 99 KB.
 template <typename T>
-constexpr PlainShape plain_shape(int channels, Pass pass, bool adds_dq, bool is_turing) {
+constexpr PlainShape plain_shape(int channels, Pass pass, Form form, bool is_turing) {
   const auto by_pass = [&](PlainShape forward, PlainShape queries, PlainShape keys) {
     return pass == Pass::forward ? forward : pass == Pass::queries ? queries : keys;
   };
@@ -25,7 +30,10 @@ constexpr PlainShape plain_shape(int channels, Pass pass, bool adds_dq, bool is_
     return {1, channels == 64 ? 32 : 16, 1, 2, channels > 128 ? 4 : 1};
   }
   const int chunk = (is_turing ? 4096 : 8192) / channels;
-  if (adds_dq) return channels == 16 ? PlainShape{4, 64, 2, 2} : PlainShape{3, chunk / 4, 1, 2};
+  if (form == Form::adds_dq) {
+    return channels == 16 ? PlainShape{4, 64, 2, 2} : PlainShape{2, chunk / 4, 2, 2};
+  }
+  if (form == Form::small) return {1, 64, 2, 8};
   const int step = std::min(chunk / 16, 4);
   switch (channels) {
     case 16: return by_pass({2, 128, 2, 5}, {2, 128, 1, 5}, {2, 128, 1, 4});

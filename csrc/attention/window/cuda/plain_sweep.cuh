@@ -2,32 +2,19 @@
 // Block:  one head of the tiles that begin in a stretch of positions. A large window has tiles of
 //         its own, counted from its start, and small ones share a tile.
 // Warp:   a few fragments of own positions, in registers. It takes a chunk of others without masks
-//         if all pairs count, and otherwise the fragments that have any, one by one. On Hopper, the
+//         if all pairs count, and otherwise the fragments that have any, one by one. On Hopper,
 //         four warps multiply wide heads together where there is no mask.
 // Shared: two chunks, of which one is being gathered. For narrow heads the exponentials bound the
-//         speed, so the keys' pass can also find dq: its warps' shares meet here, and then go to
-//         global sums by atomics.
+//         speed, so the keys' pass can also find dq, as plain_dq.cuh describes.
 // A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
 // whose result is not finite is left to the general kernel.
 #pragma once
 
-#include "attention/window/cuda/plain_chunks.cuh"
+#include "attention/window/cuda/plain_dq.cuh"
+#include "attention/window/cuda/plain_products.cuh"
 #include "attention/window/cuda/plain_shapes.cuh"
 
 namespace pointattn::attention::window {
-
-// The sums of dq, by head and position. A unit holds a lane's four elements of a fragment's row.
-struct DqSums {
-  Pack<float, 4>* data = nullptr;
-  int units = 0;  // of a row
-
-  static int units_for(int channels) {
-    return channels / kFragment * 4 + std::min(channels % kFragment / 2, 4);
-  }
-
-  // Of the unit's first two elements. The others are 8 channels further on.
-  __device__ static int channel_of(int unit) { return unit / 4 * kFragment + unit % 4 * 2; }
-};
 
 template <typename T>
 struct PlainCall {
@@ -36,21 +23,21 @@ struct PlainCall {
   bool has_wide_packs;  // whether rows can be copied 16 bytes at a time
 };
 
-template <typename T, int kChannels, Pass pass, bool kAddsDq, bool kIsTuring>
+template <typename T, int kChannels, Pass pass, Form form, bool kIsTuring>
 class PlainSweep {
  public:
-  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, kAddsDq, kIsTuring);
+  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, form, kIsTuring);
   static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = 4;
   static constexpr int kSlices = kShape.slices, kStep = kShape.step, kBlocks = kShape.blocks;
   static constexpr int kThreads = kWarps * kWarp, kTile = kWarps * kFragments * kFragment;
   static constexpr int kDepth = kChannels / kFragment, kResults = kDepth / kSlices;
-  static constexpr bool kOwnsKeys = pass == Pass::keys;
+  static constexpr bool kOwnsKeys = pass == Pass::keys, kAddsDq = form == Form::adds_dq;
 
   struct Stage {
     Chunk<T, kChunk, kChannels> x, y;  // k and v, or q and dout
     int points[kChunk];
     Summary<float> summaries[kOwnsKeys ? kChunk : 1];
-    Pack<float, 4> dq[kAddsDq ? kWarps : 1][kAddsDq ? kDepth * kChunk * 4 : 1];
+    std::conditional_t<kAddsDq, DqShares<kWarps, kChunk, kDepth>, Pack<float, 4>> dq;
   };
 
   struct Shared {
@@ -246,7 +233,7 @@ class PlainSweep {
       if (first + row < any_.end && first + row + kFragment > any_.begin) {
         step<1, true>(stage, row, first + row);
       } else if constexpr (kAddsDq) {
-        for (int d = 0; d < kDepth; ++d) share_dq(stage, row, d, {});
+        for (int d = 0; d < kDepth; ++d) stage.dq.set(row, d, {});
       }
     }
   }
@@ -265,69 +252,12 @@ class PlainSweep {
     return bits % 16 | bits >> 4;
   }
 
-  template <int kCount>
-  __device__ __forceinline__ static auto& as_floats(Accumulator (&sums)[kFragments][kCount]) {
-    return reinterpret_cast<float (&)[kFragments][8 * kCount]>(sums);
-  }
-
-  // Calls f, which adds products to `sums`, and waits for those that the warps take together.
-  template <bool kJoins, typename F, typename... Sums>
-  __device__ __forceinline__ static void with_products(F f, Sums&... sums) {
-    if constexpr (kJoins) (hold(as_floats(sums)), ...), begin_products();
-    f();
-    if constexpr (kJoins) end_products(), wait_for_products(as_floats(sums)...);
-  }
-
-  // sums[f][n] += own[f] . the n-th fragment of others from `row` on
-  template <bool kJoins, int kCount>
-  __device__ __forceinline__ void dot(Accumulator (&sums)[kFragments][kCount],
-                                      const Parts<T> (&own)[kFragments][kDepth],
-                                      const Others& others, int row) const {
-    if constexpr (kJoins) {
-#pragma unroll
-      for (int i = 0; i < kDepth * kFragments; ++i) {
-        const int d = i / kFragments, f = i % kFragments;
-        start_product<T, false>(as_floats(sums)[f], own[f][d].of[0],
-                                others.describe(row, d * kFragment));
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kDepth * kCount; ++i) {
-        const int d = i / kCount, n = i % kCount;
-        const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) multiply(sums[f][n], own[f][d], factor);
-      }
-    }
-  }
-
-  // totals[f] += terms[f] * the fragment of others at `row`
-  template <bool kJoins>
-  __device__ __forceinline__ void weigh(Accumulator (&totals)[kFragments][kResults],
-                                        const Parts<T> (&terms)[kFragments], const Others& others,
-                                        int row) const {
-    if constexpr (kJoins) {
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        start_product<T, true>(as_floats(totals)[f], terms[f].of[0],
-                               others.describe(row, first_channel_));
-      }
-    } else {
-#pragma unroll
-      for (int d = 0; d < kResults; ++d) {
-        const auto factor = others.template factor<true>(row, first_channel_ + d * kFragment);
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) multiply(totals[f][d], terms[f], factor);
-      }
-    }
-  }
-
   template <int kCount, bool kIsMasked>
   __device__ __forceinline__ void step(Stage& stage, int row, unsigned position) {
     constexpr bool kJoins = kJoinsWarps && !kIsMasked;
     if constexpr (pass == Pass::forward) {
       Accumulator logits[kFragments][kCount];
-      with_products<kJoins>([&] { dot<kJoins>(logits, x_, stage.x, row); }, logits);
+      with_products<kJoins>([&] { dot_others<kJoins>(logits, x_, stage.x, row); }, logits);
 #pragma unroll
       for (int f = 0; f < kFragments && kIsMasked; ++f) {
         const unsigned bits = mask(f, position);
@@ -370,7 +300,7 @@ class PlainSweep {
     const auto weigh_all = [&] {
 #pragma unroll
       for (int n = 0; n < kCount; ++n)
-        weigh<kJoins>(result_, weights[n], stage.y, row + n * kFragment);
+        weigh<kJoins>(result_, weights[n], stage.y, row + n * kFragment, first_channel_);
     };
     with_products<kJoins>(weigh_all, result_);
   }
@@ -410,8 +340,8 @@ class PlainSweep {
       dweights[f][n][e] = -query(f, n, e).delta;
     }
     const auto dot_both = [&] {
-      dot<kJoins>(logits, x_, stage.x, row);
-      dot<kJoins>(dweights, y_, stage.y, row);
+      dot_others<kJoins>(logits, x_, stage.x, row);
+      dot_others<kJoins>(dweights, y_, stage.y, row);
     };
     with_products<kJoins>(dot_both, logits, dweights);
     Parts<T> weights[kCount][kFragments], dlogits[kCount][kFragments];
@@ -436,9 +366,9 @@ class PlainSweep {
     const auto weigh_all = [&] {
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {
-        if (kOwnsKeys) weigh<kJoins>(dv_, weights[n], stage.y, row + n * kFragment);
-        weigh<kJoins>(result_, dlogits[n], stage.x, row + n * kFragment);
-        if constexpr (kAddsDq) find_dq(stage, dlogits[n], row + n * kFragment);
+        if (kOwnsKeys) weigh<kJoins>(dv_, weights[n], stage.y, row + n * kFragment, first_channel_);
+        weigh<kJoins>(result_, dlogits[n], stage.x, row + n * kFragment, first_channel_);
+        if constexpr (kAddsDq) stage.dq.find(row + n * kFragment, dlogits[n], keys_);
       }
     };
     if constexpr (kOwnsKeys) {
@@ -448,42 +378,8 @@ class PlainSweep {
     }
   }
 
-  __device__ __forceinline__ void find_dq(Stage& stage, const Parts<T> (&dlogits)[kFragments],
-                                          int row) const {
-    Accumulator dq[kDepth];
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      const Fragment& x = dlogits[f].of[0];
-      const Fragment by_query{transposed(x[0]), transposed(x[2]), transposed(x[1]),
-                              transposed(x[3])};
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) multiply<T>(dq[d], by_query, keys_[f][d]);
-    }
-#pragma unroll
-    for (int d = 0; d < kDepth; ++d) share_dq(stage, row, d, dq[d]);
-  }
-
-  __device__ __forceinline__ static void share_dq(Stage& stage, int row, int d,
-                                                  const Accumulator& dq) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      stage.dq[warp()][(d * kChunk + row + 8 * r) * 4 + threadIdx.x % kWarp] = {
-          dq[2 * r], dq[2 * r + 1], dq[2 * r + 4], dq[2 * r + 5]};
-    }
-  }
-
   __device__ __forceinline__ void add_dq(const Stage& stage, unsigned first, unsigned end) const {
-#pragma unroll
-    for (int turn = 0; turn < kDepth * kChunk * 4; turn += kThreads) {
-      const unsigned i = turn + threadIdx.x, position = first + i / 4 % kChunk;
-      const int unit = i / (4 * kChunk) * 4 + i % 4;
-      if (position >= end || unit >= call_.dq.units) continue;
-      Pack<float, 4> sum = stage.dq[0][i];
-#pragma unroll
-      for (int w = 1; w < kWarps; ++w) sum = sum + stage.dq[w][i];
-      const int64_t row = add_product(position, head_, view_.of_queries.count);
-      atomic_add(call_.dq.data[row * call_.dq.units + unit].values, sum);
-    }
+    if constexpr (kAddsDq) stage.dq.add_to(call_.dq, head_, view_.of_queries.count, first, end);
   }
 
   __device__ __forceinline__ void write_row(int f, int r, unsigned position) const {
@@ -539,12 +435,13 @@ constexpr bool kCompilesForTuring = false;
 constexpr bool kCompilesForTuring = true;
 #endif
 
-template <typename T, int kChannels, Pass pass, bool kAddsDq>
-__global__ void __launch_bounds__(4 * kWarp,
-                                  PlainSweep<T, kChannels, pass, kAddsDq, false>::kBlocks)
+template <typename T, int kChannels, Pass pass, Form form>
+__global__ void __launch_bounds__(
+    PlainSweep<T, kChannels, pass, form, kCompilesForTuring>::kThreads,
+    PlainSweep<T, kChannels, pass, form, kCompilesForTuring>::kBlocks)
     window_plain_kernel(const __grid_constant__ PlainCall<T> call) {
   if constexpr (kHasTensorCores<T>) {
-    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, kCompilesForTuring>;
+    using Kernel = PlainSweep<T, kChannels, pass, form, kCompilesForTuring>;
     extern __shared__ __align__(1024) uint4 aligned_memory[];
     Kernel(call, *reinterpret_cast<typename Kernel::Shared*>(aligned_memory)).run();
   }
