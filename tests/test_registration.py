@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_pointattn as pa
 from torch_pointattn import _libraries, reference
-from torch_pointattn.models._levels import build_levels
+from torch_pointattn.models._levels import Pyramid
 from torch_pointattn.testing.compare import differentiable, place
 from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
 from torch_pointattn.testing.suite.calls import arguments, results
@@ -46,7 +46,7 @@ def test_opcheck_of_private_operator(name, device):
     with Calls() as seen:
         xyz, ptr = (x.to(device) for x in draw_clouds(9))
         pa.voxel_windows(xyz, 0.5).to_graph()
-        build_levels((9 * xyz).int(), ptr, 2)
+        Pyramid.of((9 * xyz).int(), ptr, 2)
         pa.compat.pointops.ball_query_and_group(
             xyz, xyz, ptr[1:], None, None, None, 0.5, 0, 3, True
         )

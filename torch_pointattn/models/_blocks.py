@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from torch_pointattn.models._levels import Level
 from torch_pointattn.nn._base import Layer
@@ -56,6 +57,7 @@ class Setting(NamedTuple):
     patches: Patches | None
     positions: Tensor
     draws: Tensor | None  # (N, 2), for the drop paths
+    is_replayed: bool
 
 
 class PatchAttention(SerializedAttention):
@@ -157,8 +159,16 @@ class Block(Layer):
         first, second = (None, None) if setting.draws is None else setting.draws.unbind(1)
         attended = self.attn(self.norm1(feat), setting.patches, setting.positions)
         feat = feat + drop_rows(self.ls1(attended), self.drop_path, first)
-        added = drop_rows(self.ls2(self.mlp(self.norm2(feat))), self.drop_path, second)
+        if setting.is_replayed and torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # The hidden features are nearly half of what a block keeps, and cheap to find again.
+            mixed = checkpoint(self._perceive, feat, use_reentrant=False)
+        else:
+            mixed = self._perceive(feat)
+        added = drop_rows(self.ls2(mixed), self.drop_path, second)
         return feat + added, added
+
+    def _perceive(self, feat: Tensor) -> Tensor:
+        return self.mlp(self.norm2(feat))
 
 
 class Embedding(Layer):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn._torch_internals import assume
-from torch_pointattn.nn._planned import pad_evenly, pad_rows
+from torch_pointattn.nn._planned import pad_rows
 from torch_pointattn.ops._kernel_map import KernelMap, submanifold_map
 from torch_pointattn.ops._partition import curve_orders
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, with_row
@@ -36,15 +36,6 @@ class Level(NamedTuple):
         """Tell which rows of a padded level are real."""
         return torch.arange(self.voxels.shape[0], device=self.ptr.device) < self.ptr[-2]
 
-    def padded(self, rows: int, finer_rows: int, boundaries: int) -> "Level":
-        """Add rows at the origin, among which those added to the level before are shared out."""
-        count = len(self.voxels)
-        ptr = with_row(pad_rows(self.ptr, boundaries - 1, count), rows)
-        cluster = (
-            None if self.cluster is None else pad_evenly(self.cluster, finer_rows, count, rows)
-        )
-        return Level(pad_rows(self.voxels, rows), ptr, cluster)
-
     def kernel_map(self, size: int, valid: Tensor | None) -> KernelMap:
         """Map a submanifold convolution. Added rows are set apart, so that they cost one tap."""
         voxels = self.voxels
@@ -60,22 +51,53 @@ def bits_of(voxels: Tensor, plus: int) -> Tensor:
     return (largest >> torch.arange(MOST_BITS, device=voxels.device) > 0).sum()
 
 
-def build_levels(voxels: Tensor, ptr: Tensor, count: int) -> tuple[Tensor, list[Level]]:
-    """Return the point in each row of the first level, and the levels. This waits once."""
-    order = curve_orders(voxels, ptr, ptr.new_zeros(()), [0])[0]
-    voxels, rows = voxels[order].int(), torch.arange(voxels.shape[0], device=voxels.device)
-    changed = (voxels ^ voxels[(rows - 1).clamp(min=0)]).amax(1)
-    opens_cloud = ptr[batch_from_ptr(ptr, voxels.shape[0])] == rows
-    opens = (changed >> torch.arange(1, count, device=voxels.device)[:, None] > 0) | opens_cloud
-    opened = torch.nn.functional.pad(opens.cumsum(1), (1, 0))  # by level, before each point
+class Pyramid(NamedTuple):
+    """The points along the Z curve, from which the levels follow without a wait."""
 
-    levels = [Level(voxels, ptr.long(), None)]
-    for before, size in zip(opened, opened[:, -1].cpu().tolist(), strict=True):
-        assume(size >= 0)
-        cluster = before[rows + 1] - 1
-        rows = rows[ptr_from_batch(cluster, size)[:-1]]  # the first point of each voxel
-        levels.append(Level(voxels[rows] >> len(levels), before[ptr], cluster))
-    return order, levels
+    order: Tensor  # the point in each row
+    voxels: Tensor
+    ptr: Tensor
+    opens: Tensor  # (N, levels - 1): whether a row is the first of its voxel in each coarser level
+
+    @classmethod
+    def of(cls, voxels: Tensor, ptr: Tensor, count: int) -> "Pyramid":
+        """Sort the points for so many levels."""
+        order = curve_orders(voxels, ptr, ptr.new_zeros(()), [0])[0]
+        voxels, rows = voxels[order].int(), torch.arange(voxels.shape[0], device=voxels.device)
+        changed = (voxels ^ voxels[(rows - 1).clamp(min=0)]).amax(1, keepdim=True)
+        opens_cloud = ptr[batch_from_ptr(ptr, voxels.shape[0])] == rows
+        opens = changed >> torch.arange(1, count, device=voxels.device) > 0
+        return cls(order, voxels, ptr.long(), opens | opens_cloud[:, None])
+
+    def read_sizes(self) -> list[int]:
+        """Return the rows of each level. This waits for the device."""
+        sizes = self.opens.sum(0).cpu().tolist()
+        for size in sizes:
+            assume(size >= 0)
+        return [self.order.shape[0], *sizes]
+
+    def padded(self, rows: int, boundaries: int) -> "Pyramid":
+        """Add a cloud of rows at the origin."""
+        count = len(self.order)
+        further = torch.arange(count, rows, dtype=self.order.dtype, device=self.ptr.device)
+        ptr = with_row(pad_rows(self.ptr, boundaries - 1, count), rows)
+        opens = pad_rows(self.opens, rows)
+        opens[count] = True
+        return Pyramid(torch.cat([self.order, further]), pad_rows(self.voxels, rows), ptr, opens)
+
+    def levels(self, sizes: Sequence[int], is_padded: bool) -> list[Level]:
+        """Give the levels so many rows. Those to spare are of the added cloud, and empty."""
+        levels = [Level(self.voxels, self.ptr, None)]
+        rows = torch.arange(self.order.shape[0], device=self.ptr.device)
+        for opens, size in zip(self.opens.unbind(1), sizes[1:], strict=True):
+            before = torch.nn.functional.pad(opens.cumsum(0), (1, 0))
+            cluster, ptr = before[rows + 1] - 1, before[self.ptr]
+            first = ptr_from_batch(cluster, size)[:-1]  # the first member of each voxel
+            if is_padded:
+                first, ptr = first.clamp(max=rows.shape[0] - 1), with_row(ptr[:-1], size)
+            rows = rows[first]
+            levels.append(Level(self.voxels[rows] >> len(levels), ptr, cluster))
+        return levels
 
 
 def sort_level(level: Level, curves: Sequence[str], depth: Tensor) -> Tensor:

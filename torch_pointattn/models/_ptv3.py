@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,10 +18,10 @@ from torch_pointattn.models._blocks import (
     Setting,
     Up,
 )
-from torch_pointattn.models._levels import CURVES, Level, bits_of, build_levels, sort_level
+from torch_pointattn.models._levels import CURVES, Level, Pyramid, bits_of, sort_level
 from torch_pointattn.nn._conv import SubmanifoldConv
 from torch_pointattn.nn._norm import BatchNorm
-from torch_pointattn.nn._planned import Planned, pad_evenly, pad_rows
+from torch_pointattn.nn._planned import Planned, pad_rows
 from torch_pointattn.nn._rotary import RotaryPositions
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._kernel_map import KernelMap
@@ -58,11 +59,12 @@ def _stages(
 
 
 class _Plan(NamedTuple):
-    order: Tensor  # the point in each row of the first level
+    pyramid: Pyramid
     xyz: Tensor
     mask: Tensor | None
-    levels: list[Level]
-    draws: list[Tensor] | None  # by level: (N, blocks, 2), for the drop paths
+    draws: list[
+        Tensor
+    ]  # by level: (its rows, its blocks, 2). Without drop paths there are no blocks.
     dice: list[Tensor] | None  # by level: a number for each curve, and those of each block's jitter
     is_padded: bool = False
 
@@ -70,6 +72,7 @@ class _Plan(NamedTuple):
 class _Survey(NamedTuple):
     """What the blocks of a level share."""
 
+    level: Level
     valid: Tensor | None
     kernel_map: KernelMap | None
     orders: Tensor | None  # a row for each curve
@@ -250,37 +253,35 @@ class PointTransformerV3(Planned):
         voxels = self._checked_voxels(feat, xyz, voxels, mask)
         ptr = one_cloud(feat) if ptr is None else ptr
         self._check("ptr", ptr, ("B + 1",), feat)
-        order, levels = call_as(
-            type(self).__name__, {}, build_levels, voxels, ptr, len(self.encoder)
-        )
-        draws = dice = None
-        blocks = [sum(stage.depth for stage in self._stages_of(s)) for s in range(len(levels))]
-        if self.training and self.drop_path > 0:
-            shapes = zip(levels, blocks, strict=True)
-            draws = [torch.rand(x.voxels.shape[0], n, 2, device=ptr.device) for x, n in shapes]
+        pyramid = call_as(type(self).__name__, {}, Pyramid.of, voxels, ptr, len(self.encoder))
+        blocks = [sum(x.depth for x in self._stages_of(s)) for s in range(len(self.encoder))]
+        dice, rand = None, partial(torch.rand, device=ptr.device)
         if self.training and (self.shuffle_curves or self.jitter):
-            dice = [
-                torch.rand(len(self.curves) + JITTER_DRAWS * n, device=ptr.device) for n in blocks
-            ]
-        return _Plan(order, xyz, mask, levels, draws, dice)
+            dice = [rand(len(self.curves) + JITTER_DRAWS * n) for n in blocks]
+        drops = self.training and self.drop_path > 0
+        draws = [
+            rand(rows, n, 2) if drops else feat.new_empty(rows, 0, 2)
+            for rows, n in zip(pyramid.read_sizes(), blocks, strict=True)
+        ]
+        return _Plan(pyramid, xyz, mask, draws, dice)
 
     def _sizes(self, plan: _Plan) -> list[int]:
-        return [*(len(level.voxels) for level in plan.levels), len(plan.levels[0].ptr)]
+        return [*map(len, plan.draws), len(plan.pyramid.ptr)]
 
     def _pad(self, plan: _Plan, sizes: Sequence[int]) -> _Plan:
         *rows, boundaries = sizes
         return _Plan(
-            pad_evenly(plan.order, rows[0], len(plan.order), rows[0]),
+            plan.pyramid.padded(rows[0], boundaries),
             pad_rows(plan.xyz, rows[0]),
             None if plan.mask is None else pad_rows(plan.mask, rows[0]),
-            [x.padded(rows[s], rows[s - 1], boundaries) for s, x in enumerate(plan.levels)],
-            plan.draws and [*map(pad_rows, plan.draws, rows)],
+            [*map(pad_rows, plan.draws, rows)],
             plan.dice,
             is_padded=True,
         )
 
     def _run(self, feat: Tensor, plan: _Plan) -> Tensor:
-        order, levels, surveys, skips = plan.order, plan.levels, self._survey(plan), []
+        levels = plan.pyramid.levels([x.shape[0] for x in plan.draws], plan.is_padded)
+        order, surveys, skips = plan.pyramid.order, self._survey(plan, levels), []
         mask = None if plan.mask is None else plan.mask[order]
         feat = self.embedding(group(feat, order), levels[0], surveys[0].valid, mask)
         for s, level in enumerate(levels):
@@ -322,12 +323,12 @@ class PointTransformerV3(Planned):
     def _stages_of(self, s: int) -> list[Stage]:
         return [stage for stage in (self.encoder[s], *self.decoder[s : s + 1]) if stage.depth]
 
-    def _survey(self, plan: _Plan) -> list[_Survey]:
+    def _survey(self, plan: _Plan, levels: list[Level]) -> list[_Survey]:
         """Build each level's kernel map, curves and positions, as far as its blocks need them."""
         turns = any(stage.rotary_base for stage in self.encoder + self.decoder)
-        depth = bits_of(plan.levels[0].voxels, 0 if self.as_released else 1)
-        xyz, surveys = plan.xyz[plan.order], []
-        for s, level in enumerate(plan.levels):
+        depth = bits_of(levels[0].voxels, 0 if self.as_released else 1)
+        xyz, surveys = plan.xyz[plan.pyramid.order], []
+        for s, level in enumerate(levels):
             stages, valid = self._stages_of(s), level.valid() if plan.is_padded else None
             if s > 0:
                 by_level = self._sizes_curves_by_level
@@ -343,7 +344,7 @@ class PointTransformerV3(Planned):
                 else:
                     orders = sort_level(level, self.curves[:used], depth)
             positions = level.voxels if self._turns_by_voxels else xyz
-            surveys.append(_Survey(valid, kernel_map, orders, positions))
+            surveys.append(_Survey(level, valid, kernel_map, orders, positions))
         return surveys
 
     def _run_blocks(
@@ -358,7 +359,7 @@ class PointTransformerV3(Planned):
     ) -> Tensor:
         """The stage is at level ``s``, after ``first`` other blocks there."""
         blocks = [block for name, block in stage.items() if name.startswith("block")]
-        level, orders, patches = plan.levels[s], survey.orders, None
+        level, orders, patches = survey.level, survey.orders, None
         if attends := len(blocks) > 0 and blocks[0].attn is not None:
             bounds, start = blocks[0].attn._cut(level.ptr, level.voxels.shape[0], plan.is_padded)
         for i, block in enumerate(blocks):
@@ -368,9 +369,11 @@ class PointTransformerV3(Planned):
             if plan.dice and self.jitter:
                 begin = len(self.curves) + (first + i) * JITTER_DRAWS
                 positions = self.jitter.apply(positions, plan.dice[s][begin : begin + JITTER_DRAWS])
-            draws = plan.draws[s][:, first + i] if plan.draws else None
+            draws = plan.draws[s][:, first + i] if plan.draws[s].shape[1] else None
             feat, added = block(
-                feat, conv_input, Setting(survey.kernel_map, patches, positions, draws)
+                feat,
+                conv_input,
+                Setting(survey.kernel_map, patches, positions, draws, plan.is_padded),
             )
             conv_input = added if self.as_released else feat
         return feat

@@ -1,12 +1,20 @@
 """One forward pass and its backward pass as CUDA graphs, for inputs of fixed shapes."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_pointattn._torch_internals import map_tensors, may_vary, tree_leaves
+from torch_pointattn._torch_internals import (
+    copy_all,
+    map_tensors,
+    may_vary,
+    tree_leaves,
+    views_like,
+)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -18,9 +26,9 @@ class Recording:
     """Records ``run(feat, plan)``, which must not draw random numbers or wait for the device.
 
     Args:
-        run: gives one tensor.
+        run: gives one tensor, and what it read in place of each of the ``parameters``.
         inputs: examples of ``feat`` and ``plan``.
-        leaves: the parameters that ``run`` reads, if there is to be a backward pass.
+        parameters: those that get a gradient.
         state: the tensors that ``run`` changes in place. Recording leaves them as they are.
         sibling: a recording to share memory with. No pass of one may come between a forward pass
             of the other and its backward pass.
@@ -28,72 +36,75 @@ class Recording:
 
     def __init__(
         self,
-        run: Callable[[Tensor, Any], Tensor],
+        run: Callable[[Tensor, Any], tuple[Tensor, list[Tensor]]],
         inputs: tuple[Tensor, Any],
-        leaves: Sequence[Tensor],
+        parameters: Sequence[Tensor],
         state: Sequence[Tensor],
         sibling: "Recording | None",
     ) -> None:
-        feat, plan = map_tensors(lambda x: x.detach().clone(), inputs)
+        feat, plan = map_tensors(
+            lambda x: x.detach().clone(memory_format=torch.contiguous_format), inputs
+        )
         self._inputs = tensors_in((feat, plan))
         for tensor in self._inputs:
             may_vary(tensor, 0)
-        if inputs[0].requires_grad:
-            leaves = [feat.requires_grad_(), *leaves]
+        first = [feat.requires_grad_()] if inputs[0].requires_grad else []
+        wanted = [*first, *parameters]
         self._stream: torch.cuda.Stream = sibling._stream if sibling else torch.cuda.Stream()
 
-        def pull_back(out: Tensor) -> Sequence[Tensor | None]:
+        def pull_back(out: Tensor, leaves: list[Tensor]) -> Sequence[Tensor | None]:
             with torch.autocast("cuda", enabled=False):
-                return torch.autograd.grad(out, leaves, self._grad_out, allow_unused=True)
+                return torch.autograd.grad(out, first + leaves, self._grad_out, allow_unused=True)
 
         # A rehearsal compiles, and lets the libraries set themselves up.
         before = [tensor.clone() for tensor in state]
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            out = run(feat, plan)
-            if leaves:
+            out, leaves = run(feat, plan)
+            if wanted:
                 self._grad_out = torch.zeros_like(out)
-                pull_back(out)
+                pull_back(out, leaves)
         torch.cuda.current_stream().wait_stream(self._stream)
-        del out
+        del out, leaves
         for tensor, values in zip(state, before, strict=True):
             tensor.copy_(values)
 
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with self._recording(self._forward, sibling._forward.pool() if sibling else None):
-            out = run(feat, plan)
+            out, leaves = run(feat, plan)
         self._out = out.detach()
-        if not leaves:
+        if not wanted:
             return
         with self._recording(self._backward, self._forward.pool()):
-            grads = pull_back(out)
-            self._shapes = [None if grad is None else grad.shape for grad in grads]
-            self._flat = self._join([grad.flatten() for grad in grads if grad is not None], sibling)
+            grads = pull_back(out, leaves)
+            self._is_used = [grad is not None for grad in grads]
+            self._used = [*compress(wanted, self._is_used)]
+            self._flat = self._allocate(sibling)
+            copy_all(views_like(self._flat, self._used), [x for x in grads if x is not None])
 
     def _recording(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Any:
         """Other threads, such as a loader's, may go on using the device."""
         return torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
 
-    @staticmethod
-    def _join(parts: list[Tensor], sibling: "Recording | None") -> Tensor:
-        """The first recording is the largest, and its siblings write into its memory."""
-        if sibling is None:
-            return torch.cat(parts)
-        return torch.cat(parts, out=sibling._flat[: sum(map(len, parts))])
+    def _allocate(self, sibling: "Recording | None") -> Tensor:
+        """The first recording is the largest, and its siblings write gradients into its memory."""
+        size = sum(x.numel() for x in self._used)
+        if sibling is not None:
+            return sibling._flat[:size]
+        dtype = reduce(torch.promote_types, {x.dtype for x in self._used})
+        return self._out.new_empty(size, dtype=dtype)
 
     @torch.no_grad()
     def forward(self, feat: Tensor, plan: Any, rows: int) -> Tensor:
         """Return the first rows of the result."""
-        for target, source in zip(self._inputs, tensors_in((feat, plan)), strict=True):
-            target.copy_(source)
+        copy_all(self._inputs, tensors_in((feat, plan)))
         self._forward.replay()
         return self._out[:rows].clone()
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
-        """Return the gradient of ``feat`` if it wanted one, and those of the leaves."""
+        """Return the gradient of ``feat`` if it wanted one, and those of the parameters."""
         self._grad_out[: len(grad)] = grad
         self._grad_out[len(grad) :] = 0
         self._backward.replay()
-        sizes = [shape.numel() for shape in self._shapes if shape is not None]
-        parts = iter(self._flat.clone().split(sizes))
-        return [None if shape is None else next(parts).view(shape) for shape in self._shapes]
+        parts = iter(views_like(self._flat.clone(), self._used))
+        return [next(parts) if is_used else None for is_used in self._is_used]

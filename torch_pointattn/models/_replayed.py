@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from torch_pointattn._torch_internals import has_hooks
+from torch_pointattn._torch_internals import copy_all, has_hooks, parts_of
 from torch_pointattn.models._recording import Recording, tensors_in
 from torch_pointattn.nn._planned import Planned, pad_rows
 
@@ -46,14 +47,14 @@ class _Replay(torch.autograd.Function):
         ctx: Any,
         recording: Recording,
         loan: _Loan,
-        plan: Any,
-        rows: int,
+        out: list[Tensor],
         feat: Tensor,
         *leaves: Tensor,
     ) -> Tensor:
+        """The GPU is already at work on ``out``, which the list hides from autograd."""
         ctx.recording, ctx.loan = recording, loan
         ctx.save_for_backward(*leaves)  # so that autograd notices a change in place
-        return recording.forward(feat, plan, rows)
+        return out.pop()
 
     @staticmethod
     @once_differentiable
@@ -65,7 +66,7 @@ class _Replay(torch.autograd.Function):
             )
         count, ctx.loan = len(ctx.saved_tensors), None
         results = ctx.recording.backward(grads[0])
-        return *[None] * (5 + count - len(results)), *results
+        return *[None] * (4 + count - len(results)), *results
 
 
 class _Runner(nn.Module):
@@ -75,6 +76,30 @@ class _Runner(nn.Module):
 
     def forward(self, feat: Tensor, plan: Any) -> Tensor:
         return self.run(feat, plan)
+
+    def with_twins(self, leaves: list[Tensor], *inputs: Any) -> tuple[Tensor, list[Tensor]]:
+        """Run on a twin of each parameter. Return the result, and the twins of ``leaves``.
+
+        Autograd would tie a parameter itself to the stream of its first use. The twins of the
+        linear layers are what autocast would make of them, but take a few launches, not hundreds.
+        """
+        casts, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        twins: dict[Tensor, Tensor] = {x: x.detach() for x in self.parameters()}
+        linear = [
+            x for part in self.modules() if type(part) is nn.Linear for x in part.parameters()
+        ]
+        narrow = {
+            x: torch.empty_like(x, dtype=dtype)
+            for x in linear
+            if casts and x.dtype == torch.float32
+        }
+        copy_all([*narrow.values()], [twins[x] for x in narrow])
+        twins |= narrow
+        learned = set(leaves)
+        twins = {x: nn.Parameter(twin, x in learned) for x, twin in twins.items()}
+        with torch.autocast("cuda", dtype, casts, cache_enabled=False):
+            named = {name: twins[x] for name, x in self.named_parameters()}
+            return torch.func.functional_call(self, named, inputs), [twins[x] for x in leaves]
 
 
 class Replayed(nn.Module):
@@ -111,12 +136,12 @@ class Replayed(nn.Module):
 
     def forward(self, feat: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Return the model's result."""
-        if not feat.is_cuda or any(map(has_hooks, self.model.modules())):
+        layers, held = parts_of(self.model)
+        if not feat.is_cuda or any(map(has_hooks, layers)):
             return self.model(feat, *args, **kwargs)
-        parameters = dict(self.model.named_parameters())
         learns = torch.is_grad_enabled()
-        leaves = {name: x for name, x in parameters.items() if learns and x.requires_grad}
-        mode = self._mode(feat, parameters, leaves)  # before the plan waits for the device
+        leaves = [*{id(x): x for x in held if x.requires_grad}.values()] if learns else []
+        mode = self._mode(feat, layers, held, leaves)  # before the plan waits for the device
         plan = self.model._plan(feat, *args, **kwargs)
         tensors = tensors_in(plan)
         if learns and (self._loan() or any(x.requires_grad for x in tensors)):
@@ -131,20 +156,19 @@ class Replayed(nn.Module):
             loan = _Loan()
             if learns:
                 self._loan = weakref.ref(loan)
-            return _Replay.apply(
-                recordings[capacity], loan, plan, len(feat), padded, *leaves.values()
-            )
+            out = recordings[capacity].forward(padded, plan, len(feat))
+            return _Replay.apply(recordings[capacity], loan, [out], padded, *leaves)
 
     def _mode(
-        self, feat: Tensor, parameters: dict[str, nn.Parameter], leaves: dict[str, Any]
+        self, feat: Tensor, layers: list[nn.Module], held: list[Tensor], leaves: list[Tensor]
     ) -> Any:
         """Return all else that a recording depends on. Forget the recordings if a tensor moved."""
-        addresses = [x.data_ptr() for x in (*parameters.values(), *self.model.buffers())]
+        addresses = [x.data_ptr() for x in held]
         if addresses != self._addresses:
             self._addresses, self._modes = addresses, {}
         return (
-            *(layer.training for layer in self.model.modules()),
-            *leaves,
+            *[layer.training for layer in layers],
+            *map(id, leaves),
             feat.dtype,
             feat.requires_grad and torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -158,7 +182,7 @@ class Replayed(nn.Module):
         recordings: dict[_Sizes, Recording],
         capacity: _Sizes,
         inputs: tuple[Tensor, Any],
-        leaves: dict[str, nn.Parameter],
+        leaves: list[Tensor],
     ) -> None:
         for layer in self.model.modules():
             if layer.training and (
@@ -171,18 +195,6 @@ class Replayed(nn.Module):
         if recordings and any(map(int.__gt__, capacity, next(iter(recordings)))):
             recordings.clear()  # Their memory is in pieces that are too small.
 
-        # Autograd ties a parameter to the stream of its first use, so the recording has its own.
-        twins: dict[str, Tensor] = {
-            f"model.{name}": nn.Parameter(x.detach()) for name, x in leaves.items()
-        }
-        runner, dtype = _Runner(self.model, self._run), torch.get_autocast_dtype("cuda")
-
-        def run(*args: Any) -> Tensor:
-            with torch.autocast(
-                "cuda", dtype, torch.is_autocast_enabled("cuda"), cache_enabled=False
-            ):
-                return torch.func.functional_call(runner, twins, args)
-
-        largest = next(iter(recordings.values()), None)
-        state = [*self.model.buffers()]
-        recordings[capacity] = Recording(run, inputs, [*twins.values()], state, largest)
+        largest, state = next(iter(recordings.values()), None), [*self.model.buffers()]
+        run = partial(_Runner(self.model, self._run).with_twins, leaves)
+        recordings[capacity] = Recording(run, inputs, leaves, state, largest)
