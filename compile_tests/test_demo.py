@@ -13,7 +13,9 @@ import torch_pointattn as pa
 from examples.command import load_network
 from examples.scenes import generate
 from torch_pointattn._libraries import CPU_LIBRARY
+from torch_pointattn.testing.suite.models import small_ptv3, voxel_batch
 from torch_pointattn.testing.suite.process import ROOT, run_python
+from torch_pointattn.testing.suite.samples import assert_matches
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,27 @@ def test_search_runs_without_python_at_other_sizes(device, tmp_path, run_package
         result = run_package(tmp_path / "package.pt2", "".join(f"{x} 0 0\n" for x in range(size)))
         assert result.returncode == 0, result.stderr
         assert list(map(int, result.stdout.split())) == [1, *range(1, 2 * size - 1, 2)]
+
+
+class OnVoxels(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = small_ptv3("PT-v3m1", enc_depths=(0, 1, 1), dec_depths=(1, 0))
+
+    def forward(self, xyz, ptr):
+        return self.model(xyz.repeat(1, 2), xyz, ptr, voxels=(11 * (xyz + 1)).int())
+
+
+def test_point_transformer_runs_from_a_package(device, tmp_path, run_package):
+    model = OnVoxels().to(device).eval()
+    path = pa.aoti.package(model, voxel_batch(90, device=device)[1:3], tmp_path / "a.pt2")
+    for sizes in ((1,), (300, 0, 2), (40,)):
+        xyz, ptr = voxel_batch(*sizes, device=device)[1:3]
+        assert_matches([pa.aoti.load(path)(xyz, ptr)], [model(xyz, ptr)], torch.float32)
+    result = run_package(path, "".join("{} {} {}\n".format(*row) for row in xyz.tolist()))
+    assert result.returncode == 0, result.stderr
+    actual = torch.tensor([*map(float, result.stdout.split())], device=device).view(40, -1)
+    assert_matches([actual], [model(xyz - xyz.mean(0), ptr)], torch.float32)
 
 
 def test_program_refuses_a_package_of_other_inputs(tmp_path, run_package):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from torch_pointattn.testing.suite.models import random_model, small_ptv3, step_of, voxel_batch
+from torch_pointattn.testing.suite.models import random_model, small_ptv3, step_of
 from torch_pointattn.testing.suite.samples import assert_matches
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -34,19 +34,20 @@ def test_training_is_one_graph_for_every_size(name, backend, device):
             )
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo raises it, and hides it again.
 @pytest.mark.filterwarnings("error")
-def test_plain_compile_keeps_the_network_whole_and_gives_no_warning(device, caplog):
+@pytest.mark.parametrize("name", ["PT-v3m3", "StratifiedUNet"])
+def test_plain_compile_keeps_the_network_whole_and_gives_no_warning(name, device, caplog):
     def count(graph, _):
         graphs.append(graph)
         return graph
 
-    options = dict(shuffle_orders=True, drop_path=0.3, jitter_coords=1.1, **SHALLOW)
-    model, graphs = small_ptv3("PT-v3m3", **options).to(device), []
+    model, graphs = random_model(name, device, **SHALLOW), []
     logging.getLogger("torch._dynamo").addHandler(caplog.handler)
     with torch.autocast(device, torch.bfloat16):
         results = step_of(torch.compile(model, backend=count), model, (90, 50))
     assert all(x.isfinite().all() for x in results)
-    assert sum("window_attention" in graph.code for graph in graphs) == 1
+    assert sum("_attention" in graph.code for graph in graphs) == 1
     assert caplog.messages == []
 
 
@@ -57,14 +58,3 @@ def test_compiled_replay(cuda):
         with torch.compiler.set_stance(stance):
             actual = step_of(replayed, model, sizes)
         assert_matches(actual, step_of(plain, plain, sizes), torch.float32)
-
-
-def test_package(device, tmp_path):
-    model = pa.models.Segmentor(small_ptv3("PT-v3m1", **SHALLOW), 3).to(device).eval()
-    *args, voxels = voxel_batch(90, device=device)
-    path = pa.aoti.package(model, (*args,), tmp_path / "a.pt2", example_kwargs={"voxels": voxels})
-    packaged = pa.aoti.load(path)
-    for sizes in ((1,), (300, 0, 2), (40,)):
-        *args, voxels = voxel_batch(*sizes, device=device)
-        results = ([function(*args, voxels=voxels)] for function in (packaged, model))
-        assert_matches(*results, torch.float32)

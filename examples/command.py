@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from examples.network import GroundNet
+from examples.network import NETWORKS
 from examples.paths import FileError, blaming
 
 FORMAT = 1  # of a checkpoint
@@ -33,17 +33,25 @@ def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", choices=NETWORKS, default="unet", help="default: unet")
+    parser.add_argument("--compile", action="store_true", help="train under torch.compile")
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     with blaming(path, "is no whole checkpoint"):
         state = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise FileError(f"{path} is no checkpoint of this example, in format {FORMAT}")
+    with blaming(path, "is no whole checkpoint"):
+        state["run"].setdefault("model", "unet")  # Release 0.1.0 had no other.
     return state
 
 
-def load_network(path: Path, device: str) -> GroundNet:
-    network, state = GroundNet(), read_checkpoint(path)
+def load_network(path: Path, device: str) -> torch.nn.Module:
+    state = read_checkpoint(path)
     with blaming(path, "does not fit the network"):
+        network = NETWORKS[state["run"]["model"]]()
         network.load_state_dict(state["network"])
         done, steps = state["step"], state["run"]["steps"]
     if done < steps:

@@ -1,4 +1,4 @@
-"""Train a small Stratified U-Net to tell ground from objects, export it, and score the package."""
+"""Train a small network to tell ground from objects, export it, and score the package."""
 
 import tempfile
 import time
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, help="isprs_ground.npz (default: generated)")
     defaults = f"default: {GENERATED_STEPS}, or {STEPS} with data"
     parser.add_argument("--steps", type=command.positive, help=defaults)
-    parser.add_argument("--compile", action="store_true", help="train under torch.compile")
+    command.add_training_options(parser)
     parser.add_argument("--output", type=Path, help="a folder for the checkpoint and the results")
     options, start = parser.parse_args(), time.perf_counter()
     training, held_out = isprs_split(options.data) if options.data else generated_split()
@@ -75,7 +75,14 @@ def main() -> None:
     for path in (package, picture):
         check_new(path)
     print(f"If this is interrupted, go on with --output {folder}", flush=True)
-    network = train(training, folder / "ground.pt", options.device, steps, compiled=options.compile)
+    network = train(
+        training,
+        folder / "ground.pt",
+        options.device,
+        steps,
+        compiled=options.compile,
+        model=options.model,
+    )
     print("Exporting to AOTInductor", flush=True)
     export(network, package, options.device)
     loaded = pa.aoti.load(package)

@@ -6,11 +6,10 @@ import torch
 
 import torch_pointattn as pa
 from examples import command
-from examples.network import GroundNet
 from examples.paths import check_new, writing
 
 
-def export(network: GroundNet, path: Path, device: str) -> None:
+def export(network: torch.nn.Module, path: Path, device: str) -> None:
     """The package takes float32 ``xyz`` and an int64 ``ptr``, and returns the logits."""
     inputs = 20 * torch.rand(100, 3, device=device), torch.tensor([0, 30, 50, 100], device=device)
     with writing(path) as draft:

@@ -1,4 +1,6 @@
-"""A small Stratified U-Net that takes raw points, and the features that it starts from."""
+"""Two small networks that take raw points, and the features that they start from."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ import torch_pointattn as pa
 
 NEAREST = 8
 CELLS, WINDOW = (2.0, 5.0, 12.0, 30.0), 6.0  # metres
+VOXEL = 1.0  # metres; of Point Transformer v3
+FEATURES = (NEAREST + 3) * (1 + len(CELLS))
 FLATTEN = 0.5  # Attention sees heights times this, so that a window holds a roof and its street.
 
 
@@ -46,13 +50,17 @@ def features(xyz: Tensor, ptr: Tensor) -> Tensor:
     return torch.cat(parts, 1)
 
 
-class GroundNet(nn.Module):
+def _flattened(xyz: Tensor) -> Tensor:
+    return torch.cat([xyz[:, :2], FLATTEN * xyz[:, 2:]], 1)
+
+
+class GroundUNet(nn.Module):
     """Maps (N, 3) points in metres and their ``ptr`` to logits, which are positive for ground."""
 
     def __init__(self) -> None:
         super().__init__()
         self.unet = pa.nn.StratifiedUNet(
-            (NEAREST + 3) * (1 + len(CELLS)),
+            FEATURES,
             1,
             channels=(32, 48, 64),
             depths=(2, 2, 2),
@@ -64,5 +72,26 @@ class GroundNet(nn.Module):
         )
 
     def forward(self, xyz: Tensor, ptr: Tensor) -> Tensor:
-        flattened = torch.cat([xyz[:, :2], FLATTEN * xyz[:, 2:]], 1)
-        return self.unet(features(xyz, ptr), flattened, ptr).squeeze(1)
+        return self.unet(features(xyz, ptr), _flattened(xyz), ptr).squeeze(1)
+
+
+class GroundPTv3(nn.Module):
+    """The same with Point Transformer v3. Its Z curves keep the crops of a batch independent."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        encoder = [pa.models.Stage(width, 2, width // 16, 128) for width in (32, 48, 64, 96)]
+        decoder = [pa.models.Stage(width, 1, width // 16, 128) for width in (32, 48, 64)]
+        options: dict[str, Any] = dict(shuffle_curves=False, drop_path=0, mlp_ratio=2)
+        backbone = pa.models.PointTransformerV3(
+            FEATURES, encoder, decoder, curves=("z", "z-trans"), **options
+        )
+        self.ptv3 = pa.models.Segmentor(backbone, 1)
+
+    def forward(self, xyz: Tensor, ptr: Tensor) -> Tensor:
+        cells = (_flattened(xyz) / VOXEL).floor().int()
+        voxels = cells - pa.pool(cells, ptr, "min")[pa.batch_from_ptr(ptr, xyz.shape[0])]
+        return self.ptv3(features(xyz, ptr), xyz, ptr, voxels=voxels).squeeze(1)
+
+
+NETWORKS = {"unet": GroundUNet, "ptv3": GroundPTv3}

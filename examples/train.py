@@ -20,7 +20,7 @@ import torch_pointattn as pa
 from examples import command
 from examples.blocks import Network, thin
 from examples.files import read_scenes
-from examples.network import GroundNet
+from examples.network import NETWORKS
 from examples.paths import FileError, check_new, writing
 from examples.scenes import Scene
 from torch_pointattn._torch_internals import keep_one_graph_under_ddp
@@ -67,7 +67,7 @@ def _backward(network: Network, crops: Sequence[tuple[Tensor, Tensor]], device: 
     return float(totals[0] / totals[1])
 
 
-def _resume(path: Path, run: dict[str, Any], network: GroundNet, optimizer: Any) -> int:
+def _resume(path: Path, run: dict[str, Any], network: torch.nn.Module, optimizer: Any) -> int:
     """Return the steps that are done. Another run's checkpoint is refused, not replaced."""
     if not path.exists():
         check_new(path)
@@ -91,7 +91,8 @@ def train(
     steps: int = STEPS,
     batch: int = BATCH,
     compiled: bool = False,
-) -> GroundNet:
+    model: str = "unet",
+) -> torch.nn.Module:
     """Train, or go on from the checkpoint. A step's crops depend on its number alone."""
     rank, processes = 0, 1
     if distributed.is_initialized():
@@ -104,9 +105,14 @@ def train(
             f"every point of {scenes[0].name} is labelled as ground, so it cannot train"
         )
     torch.manual_seed(0)
-    network = GroundNet().to(device)
+    network = NETWORKS[model]().to(device)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
-    run = {"steps": steps, "batch": batch, "scans": [(s.name, len(s.xyz)) for s in scenes]}
+    run = {
+        "model": model,
+        "steps": steps,
+        "batch": batch,
+        "scans": [(s.name, len(s.xyz)) for s in scenes],
+    }
     run["coordinates"] = [zlib.crc32(s.xyz.contiguous().numpy().data) for s in scenes]
     run["labels"] = [zlib.crc32(s.ground.contiguous().numpy().data) for s in scenes]
     done = _resume(checkpoint, run, network, optimizer)
@@ -116,6 +122,7 @@ def train(
     forward: Any = torch.compile(network, fullgraph=True, dynamic=True) if compiled else network
     if distributed.is_initialized():
         keep_one_graph_under_ddp()
+        pa.nn.synchronise_batch_norms(network)
         forward = DistributedDataParallel(forward)
 
     progress = tqdm(range(done, steps), "Training", steps, initial=done, disable=rank > 0)
@@ -140,7 +147,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, required=True, help="written as training goes")
     parser.add_argument("--steps", type=command.positive, default=STEPS, help=f"default: {STEPS}")
     parser.add_argument("--batch", type=command.positive, help="crops a step, over all processes")
-    parser.add_argument("--compile", action="store_true", help="train under torch.compile")
+    command.add_training_options(parser)
     options = parser.parse_args()
     processes, device = int(os.environ.get("WORLD_SIZE", 1)), options.device
     batch = options.batch or max(BATCH, processes)
@@ -152,7 +159,9 @@ def main() -> None:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         distributed.init_process_group("nccl" if device == "cuda" else "gloo")
     try:
-        train(scenes, options.checkpoint, device, options.steps, batch, options.compile)
+        train(
+            scenes, options.checkpoint, device, options.steps, batch, options.compile, options.model
+        )
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()

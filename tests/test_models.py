@@ -47,13 +47,14 @@ def test_recording(name, device):
         assert (model.get_parameter(key).grad - grad).abs().max() < 1e-4 * grad.abs().max() + noise
 
 
-def test_segmentors_state_dict_loads_whole_and_as_a_backbone():
+@pytest.mark.parametrize("prefix", ["", "module.", "module._orig_mod."])
+def test_segmentors_state_dict_loads_whole_and_as_a_backbone(prefix):
     trained = pa.models.Segmentor(small_ptv3("PT-v3m1"), 5).eval()
     whole, backbone = pa.models.Segmentor(small_ptv3("PT-v3m1"), 5).eval(), small_ptv3("PT-v3m1")
-    state = trained.state_dict()
+    state = trained.state_dict(prefix=prefix)
     whole.load_state_dict(state)
     backbone.eval().load_state_dict(state)
-    assert state.keys() == trained.state_dict().keys()
+    assert state.keys() == trained.state_dict(prefix=prefix).keys()
     batch = voxel_batch(50)
     assert torch.equal(run(whole, *batch), run(trained, *batch))
     assert torch.equal(run(backbone, *batch), run(trained.backbone, *batch))

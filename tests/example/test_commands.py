@@ -43,6 +43,8 @@ def test_no_other_file_is_taken_for_the_checkpoint(tmp_path):
     train.train(SCENES, tmp_path / "a.pt", "cpu", steps=1)
     with pytest.raises(FileError, match="is of a run with other steps and scans"):
         train.train(SCENES[:1], tmp_path / "a.pt", "cpu", steps=2)
+    with pytest.raises(FileError, match="is of a run with other model"):
+        train.train(SCENES, tmp_path / "a.pt", "cpu", steps=1, model="ptv3")
     (tmp_path / "b.pt").write_bytes((tmp_path / "a.pt").read_bytes()[:999])
     with pytest.raises(FileError, match="is no whole checkpoint"):
         train.train(SCENES, tmp_path / "b.pt", "cpu", steps=1)
@@ -73,7 +75,8 @@ def test_picture_without_labels_shows_the_prediction_alone(tmp_path):
     assert not (pixels[..., 0] > 3 * pixels[..., 1]).any()  # Nothing is marked as wrong.
 
 
-def test_two_processes_find_the_gradients_of_one(tmp_path):
+@pytest.mark.parametrize("model", ["unet", "ptv3"])
+def test_two_processes_find_the_gradients_of_one(model, tmp_path):
     """After one step, Adam's first moment is a tenth of the gradient."""
     paths = [tmp_path / f"{number}.npz" for number in range(2)]
     for path, scene in zip(paths, SCENES, strict=True):
@@ -81,14 +84,16 @@ def test_two_processes_find_the_gradients_of_one(tmp_path):
     scenes = [scene for path in paths for scene in read_scenes(path)]
     sizes = [len(train._crop(scenes, seed)[0]) for seed in range(3)]
     assert sizes[0] + sizes[2] != sizes[1]
-    train.train(scenes, tmp_path / "one.pt", "cpu", steps=1, batch=3)
+    train.train(scenes, tmp_path / "one.pt", "cpu", steps=1, batch=3, model=model)
 
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     options = "--checkpoint", tmp_path / "two.pt", "--device=cpu", "--steps=1", "--batch=3"
+    options += ("--model", model)
     result = run_python(*torchrun, "--nproc-per-node=2", "-m", "examples.train", *paths, *options)
     assert result.returncode == 0, result.stderr
     states = (read_checkpoint(tmp_path / f"{n}.pt")["optimizer"]["state"] for n in ("two", "one"))
-    assert_matches(*([p["exp_avg"] for p in state.values()] for state in states), torch.float32)
+    moments = ([torch.cat([p["exp_avg"].flatten() for p in state.values()])] for state in states)
+    assert_matches(*moments, torch.float32)
 
 
 def test_trains_on_and_classifies_a_laz_file(tmp_path, device):

@@ -118,6 +118,7 @@ class PointTransformerV3(Planned):
     _first_convolves_skip = True  # whether a decoder stage's first convolution sees only the skip
     _turns_by_voxels = False  # or else rotary positions are the points' means
     _conv_name = "cpe"
+    _wrappers = (*Planned._wrappers, "backbone.")
 
     def __init__(
         self,
@@ -209,16 +210,6 @@ class PointTransformerV3(Planned):
         """Draw all parameters anew, as the original does."""
         super().reset_parameters()
         self._draw_weights()
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """From a segmentor's state dict, take the backbone's part."""
-        inner = f"{prefix}backbone."
-        if any(key.startswith(inner) for key in state):
-            given = {key: state.pop(key) for key in [*state] if key.startswith(prefix)}
-            state.update(
-                {prefix + key[len(inner) :]: given[key] for key in given if key.startswith(inner)}
-            )
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(
         self,

@@ -9,12 +9,30 @@ from torch import Tensor
 from torch_pointattn.nn._base import Layer
 
 
+def _has_any(state: dict[str, Any], prefix: str) -> bool:
+    return any(key.startswith(prefix) for key in state)
+
+
 class Planned(Layer):
     """A model whose ``forward`` is ``_run(feat, _plan(...))``, so that ``Replayed`` can serve it.
 
     A plan is nested tuples of tensors. Making it includes every wait for the device, and every
     random draw. Running it depends on nothing but its tensors, whose first sizes alone may vary.
     """
+
+    # What DistributedDataParallel, torch.compile and others put before the keys of a state dict.
+    _wrappers: tuple[str, ...] = ("module.", "_orig_mod.")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """From the state dict of a module that wraps this one, take this one's part."""
+        while inner := next(
+            (prefix + x for x in self._wrappers if _has_any(state, prefix + x)), ""
+        ):
+            given = {key: state.pop(key) for key in [*state] if key.startswith(prefix)}
+            state.update(
+                {prefix + key[len(inner) :]: given[key] for key in given if key.startswith(inner)}
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _plan(self, *args: Any, **kwargs: Any) -> Any:
         """Check the arguments of ``forward``, and return their plan."""
