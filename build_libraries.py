@@ -79,6 +79,7 @@ FOLDERS = {
     "attention/graph": FUSED,
     "attention/window": FUSED,
     "attention/vector": FUSED,
+    "attention/relation": FUSED,
     "spatial": EXACT,
     "spatial/search": EXACT,
     "spatial/sampling": EXACT,

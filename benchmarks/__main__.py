@@ -18,13 +18,14 @@ from benchmarks import (
     conv,
     growth,
     measure,
+    models,
     operators,
     overhead,
     patches,
-    ptv3,
     results,
     spatial,
     step,
+    vector,
     windows,
 )
 from benchmarks.measure import Job, Setup
@@ -40,16 +41,19 @@ PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
     "cliffs": (cliffs.change_jobs, "attention beside its tuned shapes"),
     "sweep": (cliffs.sweep_jobs, "window attention over D, L, A and type"),
     "conv": (conv.jobs, "sparse convolution"),
+    "vector": (vector.layer_jobs, "the layers of vector attention"),
+    "search": (vector.search_jobs, "search in features, and radius graphs"),
     "adapters": (operators.adapter_jobs, "compat's adapters"),
     "geometry": (spatial.scan_jobs, "search, sampling and windows"),
     "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
     "growth": (growth.jobs, "the cases at ten times their size"),
     "overhead": (overhead.jobs, "tiny calls"),
     "step": (step.jobs, "StratifiedUNet"),
-    "ptv3": (ptv3.jobs, "Point Transformer v3"),
+    "ptv3": (models.ptv3_jobs, "Point Transformer v3"),
+    "models": (models.other_jobs, "the other whole models"),
 }
-COMPILING = ("conv", "attention", "operators", "pooling", "windows", "adapters")  # their peers
-FOR_GPUS = ("patches", "cliffs", "sweep", "growth", "ptv3")
+COMPILING = ("conv", "attention", "operators", "pooling", "windows", "vector", "adapters")
+FOR_GPUS = ("patches", "cliffs", "sweep", "growth", "ptv3", "models")
 WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
 
 

@@ -1,4 +1,4 @@
-"""Point Transformer v3 and its family, each as one graph from raw voxels."""
+"""Whole models, each as one graph from raw points or voxels."""
 
 import copy
 import logging
@@ -7,7 +7,14 @@ import pytest
 import torch
 
 import torch_pointattn as pa
-from torch_pointattn.testing.suite.models import random_model, small_ptv3, step_of
+from torch_pointattn.testing.suite.models import (
+    VECTOR_MODELS,
+    random_model,
+    small_ptv3,
+    step_of,
+    vector_model,
+    voxel_batch,
+)
 from torch_pointattn.testing.suite.samples import assert_matches
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -17,10 +24,12 @@ SHALLOW = dict(enc_depths=(0, 1, 1), dec_depths=(1, 0))
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("PT-v3m1", "inductor"), ("LitePT-v1", "aot_eager")],
+    [("PT-v3m1", "inductor"), ("LitePT-v1", "aot_eager"), ("v1", "aot_eager"), ("v2", "aot_eager")],
 )
 def test_training_is_one_graph_for_every_size(name, backend, device):
-    model = small_ptv3(name, **SHALLOW).to(device)
+    model = (vector_model(name, 2) if name in VECTOR_MODELS else small_ptv3(name, **SHALLOW)).to(
+        device
+    )
     plain = copy.deepcopy(model)
     function = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for stance, sizes in (
@@ -58,3 +67,11 @@ def test_compiled_replay(cuda):
         with torch.compiler.set_stance(stance):
             actual = step_of(replayed, model, sizes)
         assert_matches(actual, step_of(plain, plain, sizes), torch.float32)
+
+
+def test_point_transformer_v2_runs_from_a_package(device, tmp_path):
+    model = vector_model("v2", 2).to(device).eval()
+    path = pa.aoti.package(model, voxel_batch(90, 50, 7, device=device)[:3], tmp_path / "model.pt2")
+    for sizes in ((300, 0, 21, 5), (3,)):
+        inputs = voxel_batch(*sizes, device=device)[:3]
+        assert_matches([pa.aoti.load(path)(*inputs)], [model(*inputs)], torch.float32)

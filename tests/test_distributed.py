@@ -1,6 +1,7 @@
 """Two processes with unequal clouds train a model as one process does with all of them."""
 
 import copy
+from itertools import product
 
 import torch
 from torch import distributed
@@ -8,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import torch_pointattn as pa
-from torch_pointattn.testing.suite.models import small_ptv3, voxel_batch
+from torch_pointattn.testing.suite.models import small_ptv3, takes_voxels, vector_model, voxel_batch
 from torch_pointattn.testing.suite.samples import assert_matches
 
 
@@ -20,21 +21,23 @@ def shard(model):
 
 
 def results(network, model, feat, xyz, ptr, voxels, factor):
-    (factor * network(feat, xyz, ptr, voxels=voxels).sin().sum()).backward()
+    options = {"voxels": voxels} if takes_voxels(model) else {}
+    (factor * network(feat, xyz, ptr, **options).sin().sum()).backward()
     grads = (getattr(x.grad, "full_tensor", x.grad.clone)() for x in model.parameters())
     return [torch.cat([x.flatten() for x in tensors]) for tensors in (grads, model.buffers())]
 
 
 def train(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    for wrap in (torch.nn.parallel.DistributedDataParallel, shard):
-        for sizes in ((300, 70), (0, 200)):
-            torch.manual_seed(0)
-            alone, (feat, xyz, ptr, voxels) = small_ptv3("PT-v3m1"), voxel_batch(*sizes)
-            model, own = copy.deepcopy(alone), slice(*ptr[rank : rank + 2])
-            pa.nn.synchronise_batch_norms(model)
-            actual = results(wrap(model), model, feat[own], xyz[own], None, voxels[own], 2)
-            assert_matches(actual, results(alone, alone, feat, xyz, ptr, voxels, 1), torch.float32)
+    wrappers = torch.nn.parallel.DistributedDataParallel, shard
+    for name, wrap, sizes in product(("PT-v3m1", "v1", "v2"), wrappers, ((300, 70), (0, 200))):
+        torch.manual_seed(0)
+        alone = (small_ptv3(name) if name == "PT-v3m1" else vector_model(name)).double()
+        feat, xyz, ptr, voxels = voxel_batch(*sizes)
+        model, own, feat = copy.deepcopy(alone), slice(*ptr[rank : rank + 2]), feat.double()
+        pa.nn.synchronise_batch_norms(model)
+        actual = results(wrap(model), model, feat[own], xyz[own], None, voxels[own], 2)
+        assert_matches(actual, results(alone, alone, feat, xyz, ptr, voxels, 1), torch.float32)
     distributed.destroy_process_group()
 
 

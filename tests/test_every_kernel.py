@@ -15,6 +15,7 @@ from torch_pointattn.testing.kernels import KERNELS, watch
 from torch_pointattn.testing.suite.assertions import check
 from torch_pointattn.testing.suite.process import ROOT
 from torch_pointattn.testing.suite.samples import SAMPLES, assert_matches
+from torch_pointattn.testing.suite.vector import assert_layer_matches
 
 _PLAIN = SAMPLES["neighbor_attention", "plain"]
 _CLUSTERED = replace(_PLAIN.sizes, queries=9000, keys=9000, edges=2**18 + 9, heads=4, channels=64)
@@ -35,6 +36,20 @@ def _ball_query(device):
     xyz, ptr = draw_clouds(70, 300)
     query = partial(pa.compat.pointops.ball_query, 8, 0.2, 0.0)
     assert identical(query(xyz.to(device), ptr[1:].to(device)), query(xyz, ptr[1:]))
+
+
+def _wide_search(device):
+    xyz, ptr = draw_clouds(70, 300)
+    wide = torch.cat([xyz, xyz.square()], 1)
+    check("knn", device, wide, 40, ptr)
+    check("knn", device, xyz, 5, ptr, exclude_self=True)
+    check("farthest_point_sample", device, wide, ptr, count=9, start=ptr[1:] - 1)
+    check("radius_graph", device, wide, 1.5, ptr, max_neighbors=280)
+
+
+def _vector_attention(dtype, device):
+    for name in ("v1", "v2m1"):
+        assert_layer_matches(name, device, dtype)
 
 
 def _integers(device):
@@ -67,6 +82,8 @@ CALLS = {
     **{"-".join(map(str, row)): partial(_values, SAMPLES[row[:2]], row[2]) for row in _SAMPLES},
     **{name: partial(_geometry, name) for name in GEOMETRY},
     "ball_query": _ball_query,
+    "wide_search": _wide_search,
+    **{f"vector_attention-{x}": partial(_vector_attention, x) for x in (float32, bfloat16)},
     "integers": _integers,
     "clustered_rows": partial(_values, replace(_PLAIN, sizes=_CLUSTERED), float32),
 }

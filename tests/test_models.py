@@ -1,8 +1,5 @@
 """Point Transformer v3 and its family."""
 
-import json
-
-import numpy as np
 import pytest
 import torch
 
@@ -10,15 +7,9 @@ import torch_pointattn as pa
 from torch_pointattn.models import Jitter, Stage, from_pointcept
 from torch_pointattn.testing.compare import relative_error
 from torch_pointattn.testing.suite.models import FAMILY, small_ptv3, voxel_batch
-from torch_pointattn.testing.suite.process import ROOT
+from torch_pointattn.testing.suite.recordings import RECORDINGS, assert_gives_recording
 
-GOLDEN = np.load(ROOT / "tests/data/models_golden.npz")
-RECORDINGS = {case["model"]: case for case in json.loads(str(GOLDEN["cases"]))}
 each_model = pytest.mark.parametrize("name", FAMILY)
-
-
-def recorded(keys, device):
-    return {name: torch.from_numpy(GOLDEN[key]).to(device) for name, key in keys.items()}
 
 
 def run(model, feat, xyz, ptr, voxels):
@@ -27,24 +18,12 @@ def run(model, feat, xyz, ptr, voxels):
 
 @each_model
 def test_recording(name, device):
-    case = RECORDINGS[name]
-    model = from_pointcept(name, case["config"]).to(device)
-    model.load_state_dict(recorded(case["state"], device))
-    feat, voxels, xyz, ptr = recorded(case["inputs"], device).values()
-    expected = recorded({x: case[x] for x in case if "output" in x or x == "grad_feat"}, device)
-    assert relative_error(run(model.eval(), feat, xyz, ptr, voxels), expected["eval_output"]) < 1e-4
-    out = run(model.train(), feat.requires_grad_(), xyz, ptr, voxels)
-    out.backward(expected["grad_output"])
-    assert relative_error(out, expected["output"]) < 1e-4
-    assert relative_error(feat.grad, expected["grad_feat"]) < 1e-4
-    for key, value in recorded(case.get("running", {}), device).items():
-        assert relative_error(model.get_buffer(key), value) < 1e-4, key
-    grads = recorded(case["grads"], device)
-    noise = 1e-5 * max(
-        grad.abs().max() for grad in grads.values()
-    )  # A bias before a norm has none.
-    for key, grad in grads.items():
-        assert (model.get_parameter(key).grad - grad).abs().max() < 1e-4 * grad.abs().max() + noise
+    def reordered(model, feat, voxels, xyz, ptr):
+        return run(model, feat, xyz, ptr, voxels)
+
+    assert_gives_recording(
+        name, from_pointcept(name, RECORDINGS[name]["config"]), reordered, device
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "module._orig_mod."])

@@ -23,7 +23,9 @@ from torch_pointattn.testing.suite.samples import FLOATING, TINY, Sample, sample
 def test_every_public_operator_has_samples_and_a_reference():
     public = {name for name in registered_operators() if not name.startswith("_")}
     assert public == {*OPERATORS, *GEOMETRY} == set(reference.__all__)
-    assert set(pa.__all__) - {"Graph", "KernelMap", "Patches", "Windows"} <= public
+    assert (
+        set(pa.__all__) - {"Graph", "KernelMap", "Patches", "Windows", "pool_neighbors"} <= public
+    )
 
 
 @samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
@@ -37,7 +39,7 @@ def test_opcheck_of_geometry(name, device, dtype):
     xyz, ptr = place(draw_clouds(20, 31), device, dtype)
     with Calls() as seen:
         result = GEOMETRY[name](getattr(pa, name), xyz, ptr)
-    assert not differentiable(result)
+    assert len(differentiable(result)) == (name == "knn")
     torch.library.opcheck(*seen.calls[name])
 
 
@@ -54,6 +56,7 @@ def test_opcheck_of_private_operator(name, device):
         pa.nn.StratifiedAttention(3, 1, 1, 1).to(device)(
             xyz, xyz, pa.stratified_graph(xyz, 1, ptr[:1])
         )
+        pa.nn.PointTransformerLayer(3, 4, 2).to(device)(xyz, xyz, pa.knn(xyz, 3)[0])
         results("sptr.sparse_self_attention", arguments("sptr.sparse_self_attention", device))
         results("sptr.dot_prod_with_idx_all", arguments("sptr.dot_prod_with_idx_all", device))
         for operator in (

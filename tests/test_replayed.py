@@ -9,10 +9,10 @@ import torch
 import torch_pointattn as pa
 from torch_pointattn.models._replayed import choose_capacity
 from torch_pointattn.nn._planned import pad_rows
-from torch_pointattn.testing.suite.models import FAMILY, random_model, step_of
+from torch_pointattn.testing.suite.models import FAMILY, VECTOR_MODELS, random_model, step_of
 from torch_pointattn.testing.suite.samples import assert_matches
 
-each_model = pytest.mark.parametrize("name", [*FAMILY, "StratifiedUNet"])
+each_model = pytest.mark.parametrize("name", [*FAMILY, *VECTOR_MODELS, "StratifiedUNet"])
 
 
 @each_model

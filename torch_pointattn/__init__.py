@@ -18,9 +18,9 @@ from torch_pointattn.ops._partition import (
     stratified_graph,
     voxel_windows,
 )
-from torch_pointattn.ops._pool import group, interpolate, pool, unpool
+from torch_pointattn.ops._pool import group, interpolate, pool, pool_neighbors, unpool
 from torch_pointattn.ops._ptr import batch_from_ptr, ptr_from_batch, ptr_from_offset
-from torch_pointattn.ops._search import farthest_point_sample, knn
+from torch_pointattn.ops._search import farthest_point_sample, knn, radius_graph
 from torch_pointattn.ops._softmax import edge_softmax
 from torch_pointattn.ops._window_attention import window_attention
 from torch_pointattn.ops._windows import Patches, Windows
@@ -47,8 +47,10 @@ __all__ = [
     "knn",
     "neighbor_attention",
     "pool",
+    "pool_neighbors",
     "ptr_from_batch",
     "ptr_from_offset",
+    "radius_graph",
     "relative_bins",
     "sparse_conv",
     "stratified_graph",

@@ -58,6 +58,11 @@ def is_forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Tell whether forward mode or ``torch.func`` is on, which a plain Function cannot serve."""
+    return is_forward_mode_active() or torch._C._are_functorch_transforms_active()
+
+
 def apply_single_level(function: Any, run: Callable[[], Any], *args: Any) -> Any:
     """Apply a ``SingleLevelFunction`` whose forward calls ``run``, also under ``torch.func``."""
     if not torch._C._are_functorch_transforms_active():

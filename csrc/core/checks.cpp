@@ -295,6 +295,19 @@ Index Checks::ascending(Name name, const Tensor& tensor, int64_t limit,
   return index;
 }
 
+Index Checks::members(Name name, const Tensor& tensor, const std::optional<Index>& ptr,
+                      int64_t total) const {
+  const Index values = index(name, tensor, ptr ? ptr->view.size - 1 : 1, "ptr", -1, total + 1);
+  const std::optional<Index> host = on_host(values), bounds = ptr ? on_host(*ptr) : std::nullopt;
+  for (int64_t i = 0; host && i < host->view.size; ++i) {
+    const int64_t begin = bounds ? bounds->view[i] : 0, end = bounds ? bounds->view[i + 1] : total;
+    if (begin == end || (host->view[i] >= begin && host->view[i] < end)) continue;
+    fail(name, "[", i, "] must be a point of that cloud, in [", begin, ", ", end, "), got ",
+         host->view[i]);
+  }
+  return values;
+}
+
 void Checks::at_most(Name name, const Index& values, Name bounds_name, const Index& bounds) const {
   const std::optional<Index> host = on_host(values), host_bounds = on_host(bounds);
   for (int64_t i = 0; host && i < host->view.size; ++i) {

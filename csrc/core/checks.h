@@ -104,6 +104,10 @@ class Checks {
   // A vector that never decreases, in [0, limit). `meaning` states its convention.
   Index ascending(Name name, const Tensor& tensor, int64_t limit, const std::string& meaning) const;
 
+  // One member of each group of `ptr`, or of all `total`. That of an empty one is not used.
+  Index members(Name name, const Tensor& tensor, const std::optional<Index>& ptr,
+                int64_t total) const;
+
   // No value is above the one at its place in `bounds`.
   void at_most(Name name, const Index& values, Name bounds_name, const Index& bounds) const;
 

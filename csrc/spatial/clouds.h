@@ -22,6 +22,7 @@ struct Boundaries {
 template <typename T>
 struct Clouds : Boundaries {
   const T* xyz;
+  Rest<T> rest;
 
   POINTATTN_HOST_DEVICE Point<T> operator[](int64_t i) const {
     return {{xyz[3 * i], xyz[3 * i + 1], xyz[3 * i + 2]}, static_cast<int>(i)};
@@ -36,21 +37,23 @@ Clouds<T> checked_clouds(Device<target>& device, const Points& points) {
   const T* const xyz = input_data<T>(points.xyz);
   const IndexView given = points.ptr ? points.ptr->view : IndexView{};
   int* const ptr = device.template allocate<int>(num_clouds + 1);
-  const int64_t asserted = target == Target::cuda ? 3 * num_points : 0;
+  const Tensor whole = points.whole.value_or(points.xyz);
+  const Rest<T> rest{input_data<T>(whole), whole.size(1)};
+  const int64_t asserted = target == Target::cuda ? whole.numel() : 0;
   device.for_each(std::max(num_clouds + 1, asserted), [=] POINTATTN_KERNEL(int64_t i) {
-    if (i < asserted) Device<target>::expect(std::isfinite(xyz[i]));
+    if (i < asserted) Device<target>::expect(std::isfinite(rest.rows[i]));
     if (i > num_clouds) return;
     if (given.data) Device<target>::expect(is_boundary(given, i));
     ptr[i] = static_cast<int>(given.data ? given[i] : i * num_points);
   });
-  return {{ptr, static_cast<int>(num_clouds), static_cast<int>(num_points)}, xyz};
+  return {{ptr, static_cast<int>(num_clouds), static_cast<int>(num_points)}, xyz, rest};
 }
 
 // The queries of a search. Without their own they are the sources, and `xyz` is null.
 template <typename T, Target target>
 Clouds<T> query_clouds(Device<target>& device, const std::optional<Points>& queries,
-                       const Boundaries& sources) {
-  return queries ? checked_clouds<T>(device, *queries) : Clouds<T>{sources, nullptr};
+                       const Clouds<T>& sources) {
+  return queries ? checked_clouds<T>(device, *queries) : Clouds<T>{sources, nullptr, sources.rest};
 }
 
 constexpr int kFanBits = 5, kFan = 1 << kFanBits;

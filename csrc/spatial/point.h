@@ -43,6 +43,26 @@ POINTATTN_HOST_DEVICE T squared_distance(const Point<T>& a, const Point<T>& b) {
   return squared_norm(a.xyz[0] - b.xyz[0], a.xyz[1] - b.xyz[1], a.xyz[2] - b.xyz[2]);
 }
 
+// Points of more than three axes. Trees hold the first three, and a squared distance goes on adding
+// the others in their order. No term is negative, so a gap in three axes is still a bound.
+template <typename T>
+struct Rest {
+  const T* rows = nullptr;  // all axes of each point
+  int64_t axes = 0;
+
+  POINTATTN_HOST_DEVICE explicit operator bool() const { return axes > 3; }
+  POINTATTN_HOST_DEVICE const T* operator[](int64_t point) const { return rows + point * axes; }
+
+  // Completes the squared distance between one of these points and a row of as many axes.
+  POINTATTN_HOST_DEVICE T complete(T squared, int point, const T* other) const {
+    for (int64_t a = 3; a < axes; ++a) {
+      const T apart = (*this)[point][a] - other[a];
+      squared += apart * apart;
+    }
+    return squared;
+  }
+};
+
 // These two also take vectors.
 template <typename V>
 POINTATTN_HOST_DEVICE V lesser(V a, V b) {

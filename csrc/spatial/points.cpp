@@ -1,10 +1,22 @@
 #include "spatial/points.h"
 
+#include <torch/csrc/stable/ops.h>
+
 namespace pointattn::spatial {
 
 Points checked_points(const Checks& check, const Tensor& xyz, const OptionalTensor& ptr,
                       const char* name, const char* ptr_name) {
   Points points{check.coordinates(name, xyz, {"N", 3})};
+  if (ptr) points.ptr = check.ptr(ptr_name, *ptr, xyz.size(0));
+  return points;
+}
+
+Points checked_vectors(const Checks& check, const Tensor& xyz, const OptionalTensor& ptr,
+                       const char* name, const char* ptr_name) {
+  const Tensor whole = check.coordinates(name, xyz, {"N", "D"});
+  const int axes = check.positive("the number of axes", xyz.size(1));
+  Points points{axes == 3 ? whole : as_contiguous(torch::stable::pad(whole, {0, 3 - axes}))};
+  if (axes > 3) points.whole = whole;
   if (ptr) points.ptr = check.ptr(ptr_name, *ptr, xyz.size(0));
   return points;
 }
@@ -15,7 +27,8 @@ Points checked_queries(const Checks& check, const Tensor& xyz, const Tensor& que
     check.fail(Name("queries"), " must be ", describe(xyz.scalar_type()), " like xyz, got ",
                describe(queries.scalar_type()));
   }
-  return checked_points(check, queries, ptr, "queries", "query_ptr");
+  check.shape("queries", queries, {"N", xyz.size(1)});
+  return checked_vectors(check, queries, ptr, "queries", "query_ptr");
 }
 
 // `value` rounded to the type of the coordinates.

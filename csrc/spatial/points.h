@@ -12,8 +12,9 @@
 namespace pointattn::spatial {
 
 struct Points {
-  Tensor xyz;                // (N, 3), contiguous, float32 or float64
-  std::optional<Index> ptr;  // absent for one cloud
+  Tensor xyz;                   // (N, 3), contiguous, float32 or float64
+  std::optional<Index> ptr;     // absent for one cloud
+  std::optional<Tensor> whole;  // (N, D) for D > 3, of which `xyz` has the first axes
 
   int64_t num_clouds() const { return ptr ? ptr->view.size - 1 : 1; }
 };
@@ -33,6 +34,9 @@ using OptionalTensor = std::optional<Tensor>;
 
 Points checked_points(const Checks& check, const Tensor& xyz, const OptionalTensor& ptr,
                       const char* name = "xyz", const char* ptr_name = "ptr");
+// Points of any number of axes. Fewer than three are filled with zeros.
+Points checked_vectors(const Checks& check, const Tensor& xyz, const OptionalTensor& ptr,
+                       const char* name = "xyz", const char* ptr_name = "ptr");
 Points checked_queries(const Checks& check, const Tensor& xyz, const Tensor& queries,
                        const OptionalTensor& ptr);
 GridSpec checked_grid(const Checks& check, const Points& points, const std::vector<double>& size,

@@ -46,7 +46,9 @@ def nearest(
 ) -> tuple[Tensor, Tensor]:
     """Return the result of ``knn``, padded with -1 and inf. The caller calls ``k`` by ``name``."""
     clouds = clouds_and_queries(xyz, offset, new_xyz, new_offset)
-    return call(ops.knn.default, {**SEARCH_NAMES, "k": name}, xyz, k, *clouds)
+    check_shape("xyz", xyz, ("N", 3), xyz)
+    index, distance = call(ops.knn.default, {**SEARCH_NAMES, "k": name}, xyz, k, *clouds)
+    return index, distance.detach()  # as in the originals
 
 
 def first_rows(ptr: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_pointattn.models._levels import Level
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.nn._conv import SubmanifoldConv
-from torch_pointattn.nn._norm import BatchNorm
+from torch_pointattn.nn._norm import Layers, apply_to_valid
 from torch_pointattn.nn._planned import drop_rows
 from torch_pointattn.nn._rotary import RotaryPositions
 from torch_pointattn.nn._serialized import SerializedAttention
@@ -86,19 +86,6 @@ class _Scale(nn.Module):
 
     def forward(self, feat: Tensor) -> Tensor:
         return feat * self.gamma
-
-
-class _Layers(nn.Sequential):
-    """Layers among which a ``BatchNorm`` learns which rows are real."""
-
-    def forward(self, feat: Tensor, valid: Tensor | None) -> Tensor:  # type: ignore[override]
-        for layer in self:
-            feat = _apply(layer, feat, valid)
-        return feat
-
-
-def _apply(layer: nn.Module, feat: Tensor, valid: Tensor | None) -> Tensor:
-    return layer(feat, valid) if isinstance(layer, BatchNorm) else layer(feat)
 
 
 class _Mixer(nn.Sequential):
@@ -196,7 +183,7 @@ class Embedding(Layer):
     ) -> Tensor:
         first, norm = self.stem.values()
         maps = [level.kernel_map(5, valid)] if isinstance(first, SubmanifoldConv) else []
-        feat = nn.functional.gelu(_apply(norm, first(feat, *maps), valid))
+        feat = nn.functional.gelu(apply_to_valid(norm, first(feat, *maps), valid))
         if mask is None or self.mask_token is None:
             return feat
         return torch.where(mask[:, None], self.mask_token.to(feat.dtype), feat)
@@ -208,7 +195,7 @@ class Down(Layer):
     def __init__(self, in_channels: int, channels: int, norm: MakeNorm) -> None:
         super().__init__()
         self.proj = nn.Linear(in_channels, channels)
-        self.norm = _Layers(norm(channels), nn.GELU())
+        self.norm = Layers(norm(channels), nn.GELU())
 
     def forward(self, feat: Tensor, members: Tensor, valid: Tensor | None) -> Tensor:
         return self.norm(pool(self.proj(feat), members, "max"), valid)
@@ -220,7 +207,7 @@ class Up(Layer):
     def __init__(self, in_channels: int, skip_channels: int, channels: int, norm: MakeNorm) -> None:
         super().__init__()
         self.proj, self.proj_skip = (
-            _Layers(nn.Linear(given, channels), norm(channels), nn.GELU())
+            Layers(nn.Linear(given, channels), norm(channels), nn.GELU())
             for given in (in_channels, skip_channels)
         )
 

@@ -1,13 +1,16 @@
 """Build a model from the arguments of Pointcept's constructor."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from torch_pointattn.models._blocks import Jitter
 from torch_pointattn.models._levels import CURVES
+from torch_pointattn.models._ptv1 import PointTransformerV1
+from torch_pointattn.models._ptv2 import PointTransformerV2, VectorStage
 from torch_pointattn.models._ptv3 import LitePT, PointTransformerV3, Sonata, Stage, Utonia
 
-# Each original's arguments, with its defaults.
+# Each original's arguments, with its defaults, or ... where it has none.
 _COMMON: dict[str, Any] = dict(
     in_channels=6,
     order=CURVES[:2],
@@ -58,26 +61,51 @@ _LITE = _COMMON | dict(
     dec_attn=(False,) * 4,
     dec_rope_freq=(100.0,) * 4,
 )
-_MODELS: dict[str, tuple[type[PointTransformerV3], dict[str, Any]]] = {
-    "PT-v3m1": (PointTransformerV3, _M1),
-    "PT-v3m1-v1.5.1": (PointTransformerV3, _M1),
-    "PT-v3m2": (Sonata, _M2),
-    "PT-v3m3": (Utonia, _M3),
-    "LitePT-v1": (LitePT, _LITE),
-}
+_V1 = dict(in_channels=6, num_classes=13)
+_V2: dict[str, Any] = dict(
+    in_channels=...,
+    num_classes=...,
+    patch_embed_depth=1,
+    patch_embed_channels=48,
+    patch_embed_groups=6,
+    patch_embed_neighbours=8,
+    enc_depths=(2, 2, 6, 2),
+    enc_channels=(96, 192, 384, 512),
+    enc_groups=(12, 24, 48, 64),
+    enc_neighbours=(16,) * 4,
+    dec_depths=(1,) * 4,
+    dec_channels=(48, 96, 192, 384),
+    dec_groups=(6, 12, 24, 48),
+    dec_neighbours=(16,) * 4,
+    grid_sizes=(0.06, 0.12, 0.24, 0.48),
+    attn_qkv_bias=True,
+    pe_multiplier=False,
+    pe_bias=True,
+    attn_drop_rate=0.0,
+    drop_path_rate=0,
+    enable_checkpoint=False,
+    unpool_backend="map",
+)
 _FIXED = dict(attn_drop=0, proj_drop=0, pre_norm=True, pdnorm_bn=False, pdnorm_ln=False)
+_FIXED |= dict(attn_drop_rate=0, enable_checkpoint=False)
 
 
 def _refuse(complaint: str) -> NoReturn:
     raise ValueError(f"from_pointcept: {complaint}")
 
 
+def _listed(
+    config: Mapping[str, Any], name: str, count: int, source: str, default: Any = None
+) -> list[Any]:
+    values = list(config.get(name, [default] * count))
+    if len(values) != count:
+        _refuse(f"{name} must have {count} entries to match {source}, got {values}")
+    return values
+
+
 def _stages(config: Mapping[str, Any], side: str, count: int) -> list[Stage]:
     def each(name: str, default: Any = None) -> list[Any]:
-        values = list(config.get(f"{side}_{name}", [default] * count))
-        if len(values) != count:
-            _refuse(f"{side}_{name} must have {count} entries to match stride, got {values}")
-        return values
+        return _listed(config, f"{side}_{name}", count, "stride", default)
 
     base = config.get("rope_base") if side == "enc" or config.get("dec_rope_enable") else None
     heads = [n * attends for n, attends in zip(each("num_head"), each("attn", True), strict=True)]
@@ -85,29 +113,40 @@ def _stages(config: Mapping[str, Any], side: str, count: int) -> list[Stage]:
     return [*map(Stage, each("channels"), each("depths"), heads, *fields)]
 
 
-def from_pointcept(name: str, config: Mapping[str, Any] | None = None) -> PointTransformerV3:
-    """Build the model that Pointcept registers under ``name``. It loads that model's state dict.
+def _v1(depths: tuple[int, ...], x: Mapping[str, Any]) -> PointTransformerV1:
+    return PointTransformerV1(x["in_channels"], x["num_classes"], depths=depths)
 
-    Args:
-        name: ``"PT-v3m1"``; ``"PT-v3m1-v1.5.1"`` for the released weights of Point Transformer v3;
-            ``"PT-v3m2"`` for Sonata and Concerto; ``"PT-v3m3"`` for Utonia; or ``"LitePT-v1"``.
-        config: the arguments of the original's constructor. One that is not supported is refused.
 
-    Example:
-        >>> from_pointcept("LitePT-v1", dict(in_channels=6)).out_channels
-        72
-    """
-    if name not in _MODELS:
-        _refuse(f"name must be one of {', '.join(_MODELS)}, got {name!r}")
-    (model_type, defaults), given = _MODELS[name], dict(config or {})
-    if (registered := given.pop("type", name)) not in (name, name.removesuffix("-v1.5.1")):
-        _refuse(f"type must be {name!r} like name, got {registered!r}")
-    if unknown := sorted(given.keys() - defaults.keys()):
-        _refuse(f"{name} has no argument {', '.join(unknown)}")
-    x = defaults | given
-    for argument, value in _FIXED.items():
-        if x.get(argument, value) != value:
-            _refuse(f"{argument} is supported only as {value}, got {x[argument]}")
+def _v2(x: Mapping[str, Any]) -> PointTransformerV2:
+    def stages(side: str) -> list[VectorStage]:
+        names = (f"{side}_{field}" for field in ("channels", "depths", "groups", "neighbours"))
+        return [
+            *map(
+                VectorStage,
+                *(_listed(x, name, len(x["grid_sizes"]), "grid_sizes") for name in names),
+            )
+        ]
+
+    if x["unpool_backend"] not in ("map", "interp"):
+        _refuse(f"unpool_backend must be 'map' or 'interp', got {x['unpool_backend']!r}")
+    stem = (x[f"patch_embed_{field}"] for field in ("channels", "depth", "groups", "neighbours"))
+    return PointTransformerV2(
+        x["in_channels"],
+        x["num_classes"],
+        [VectorStage(*stem), *stages("enc")],
+        stages("dec"),
+        grid_sizes=x["grid_sizes"],
+        interpolates=x["unpool_backend"] == "interp",
+        drop_path=x["drop_path_rate"],
+        pe_multiplier=x["pe_multiplier"],
+        pe_bias=x["pe_bias"],
+        qkv_bias=x["attn_qkv_bias"],
+    )
+
+
+def _v3(
+    model_type: type[PointTransformerV3], x: Mapping[str, Any], as_released: bool = False
+) -> PointTransformerV3:
     if any(stride != 2 for stride in x["stride"]):
         _refuse(f"stride is supported only as 2 at every level, got {x['stride']}")
 
@@ -125,7 +164,7 @@ def from_pointcept(name: str, config: Mapping[str, Any] | None = None) -> PointT
         layer_scale=x.get("layer_scale"),
         mask_token=x.get("mask_token", False),
         jitter=None if jitter == Jitter() else jitter,
-        as_released=name.endswith("v1.5.1"),
+        as_released=as_released,
         qkv_bias=x["qkv_bias"],
         scale=x["qk_scale"] or None,
         enable_rpe=x.get("enable_rpe", False),
@@ -134,3 +173,45 @@ def from_pointcept(name: str, config: Mapping[str, Any] | None = None) -> PointT
     for part in (model.embedding, model.enc):
         part.requires_grad_(not x.get("freeze_encoder"))
     return model
+
+
+_MODELS: dict[str, tuple[Callable[[Mapping[str, Any]], Any], dict[str, Any]]] = {
+    "PointTransformer-Seg26": (partial(_v1, (1, 1, 1, 1, 1)), _V1),
+    "PointTransformer-Seg38": (partial(_v1, (1, 2, 2, 2, 2)), _V1),
+    "PointTransformer-Seg50": (partial(_v1, (1, 2, 3, 5, 2)), _V1),
+    "PT-v2m2": (_v2, _V2),
+    "PT-v3m1": (partial(_v3, PointTransformerV3), _M1),
+    "PT-v3m1-v1.5.1": (partial(_v3, PointTransformerV3, as_released=True), _M1),
+    "PT-v3m2": (partial(_v3, Sonata), _M2),
+    "PT-v3m3": (partial(_v3, Utonia), _M3),
+    "LitePT-v1": (partial(_v3, LitePT), _LITE),
+}
+
+
+def from_pointcept(name: str, config: Mapping[str, Any] | None = None) -> Any:
+    """Build the model that Pointcept registers under ``name``. It loads that model's state dict.
+
+    Args:
+        name: ``"PT-v3m1"``; ``"PT-v3m1-v1.5.1"`` for the released weights of Point Transformer v3;
+            ``"PT-v3m2"`` for Sonata and Concerto; ``"PT-v3m3"`` for Utonia; ``"LitePT-v1"``;
+            ``"PT-v2m2"``; or ``"PointTransformer-Seg50"``, also with 26 or 38.
+        config: the arguments of the original's constructor. One that is not supported is refused.
+
+    Example:
+        >>> from_pointcept("LitePT-v1", dict(in_channels=6)).out_channels
+        72
+    """
+    if name not in _MODELS:
+        _refuse(f"name must be one of {', '.join(_MODELS)}, got {name!r}")
+    (build, defaults), given = _MODELS[name], dict(config or {})
+    if (registered := given.pop("type", name)) not in (name, name.removesuffix("-v1.5.1")):
+        _refuse(f"type must be {name!r} like name, got {registered!r}")
+    if unknown := sorted(given.keys() - defaults.keys()):
+        _refuse(f"{name} has no argument {', '.join(unknown)}")
+    x = defaults | given
+    for argument, value in _FIXED.items():
+        if x.get(argument, value) != value:
+            _refuse(f"{argument} is supported only as {value}, got {x[argument]}")
+    if missing := [argument for argument, value in x.items() if value is ...]:
+        _refuse(f"{name} needs {' and '.join(missing)}")
+    return build(x)

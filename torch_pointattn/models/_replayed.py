@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from torch_pointattn._torch_internals import copy_all, has_hooks, parts_of
 from torch_pointattn.models._recording import Recording, tensors_in
+from torch_pointattn.nn._norm import peers_of
 from torch_pointattn.nn._planned import Planned, pad_rows
 
 _Sizes = tuple[int, ...]
@@ -185,9 +186,7 @@ class Replayed(nn.Module):
         leaves: list[Tensor],
     ) -> None:
         for layer in self.model.modules():
-            if layer.training and (
-                isinstance(layer, nn.SyncBatchNorm) or getattr(layer, "is_synchronised", False)
-            ):
+            if layer.training and peers_of(layer)[0]:
                 raise RuntimeError(
                     "Replayed: BatchNorm must not be synchronised, since processes record at "
                     "different steps; use torch.compile for such a model"

@@ -25,7 +25,8 @@ class Segmentor(Planned):
         self, feat: Tensor, xyz: Tensor, ptr: Tensor | None = None, *, voxels: Tensor | None = None
     ) -> Tensor:
         """Return ``(N, num_classes)``; the arguments are the backbone's."""
-        return self.seg_head(self.backbone(feat, xyz, ptr, voxels=voxels))
+        options = {} if voxels is None else {"voxels": voxels}
+        return self.seg_head(self.backbone(feat, xyz, ptr, **options))
 
     def _plan(self, *args: Any, **kwargs: Any) -> Any:
         return self.backbone._plan(*args, **kwargs)

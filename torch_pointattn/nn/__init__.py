@@ -7,11 +7,14 @@ from torch_pointattn.nn._serialized import SerializedAttention
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
 from torch_pointattn.nn._unet import StratifiedUNet
+from torch_pointattn.nn._vector import GroupedVectorAttention, PointTransformerLayer
 from torch_pointattn.nn._windows import WindowAttention
 
 __all__ = [
     "BatchNorm",
     "Downsample",
+    "GroupedVectorAttention",
+    "PointTransformerLayer",
     "RotaryPositions",
     "SerializedAttention",
     "SparseConv",

@@ -18,6 +18,37 @@ class _SumOverProcesses(torch.autograd.Function):
         return _SumOverProcesses.apply(grads[0], ctx.group), None
 
 
+def peers_of(norm: Any) -> tuple[bool, Any]:
+    """Tell whether our BatchNorm or PyTorch's is synchronised, and over which process group."""
+    if isinstance(norm, nn.SyncBatchNorm):
+        return distributed.is_initialized(), norm.process_group
+    return getattr(norm, "is_synchronised", False), getattr(norm, "process_group", None)
+
+
+def total(x: Tensor, is_synchronised: bool, group: Any) -> Tensor:
+    """Sum over the processes of ``peers_of``."""
+    return _SumOverProcesses.apply(x, group) if is_synchronised else x
+
+
+def track(norm: Any, count: Tensor, mean: Tensor, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the batch's count, mean and variance, and move the running statistics toward them.
+
+    The arguments are of this process's rows, and ``squares`` sums their squared deviations.
+    """
+    if (peers := peers_of(norm))[0]:
+        sums = total(torch.cat([mean * count, count[None]]), *peers)
+        common = sums[:-1] / sums[-1].detach().clamp(min=1)
+        squares = total(squares + count * (mean - common).square(), *peers)
+        count, mean = sums[-1].detach(), common
+    with torch.no_grad():
+        rate = 1 / (norm.num_batches_tracked + 1) if norm.momentum is None else norm.momentum
+        share = (count > 1).to(mean.dtype) * rate
+        norm.running_mean += share * (mean.detach() - norm.running_mean)
+        norm.running_var += share * (squares.detach() / (count - 1).clamp(min=1) - norm.running_var)
+        norm.num_batches_tracked += count > 1
+    return count, mean, squares / count.clamp(min=1) + (count == 0)  # lest padding be magnified
+
+
 class BatchNorm(nn.BatchNorm1d):
     """``BatchNorm1d`` for ``(N, C)`` that compiles into one graph for every N, in training too.
 
@@ -31,15 +62,13 @@ class BatchNorm(nn.BatchNorm1d):
 
     running_mean: Tensor
     running_var: Tensor
-    num_batches_tracked: Tensor
-    momentum: float
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
         super().__init__(channels, eps, momentum)
         self.is_synchronised, self.process_group = False, None
 
     def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
-        """Normalise each channel. With ``(N,)`` bool ``valid``, only those rows are measured."""
+        """Normalise each channel. With ``(N,)`` bool ``valid``, other rows are padding."""
         is_special = self.training and (self.is_synchronised or valid is not None)
         if not (torch.compiler.is_compiling() or is_special) and len(input) > 1:
             return super().forward(input)
@@ -47,29 +76,41 @@ class BatchNorm(nn.BatchNorm1d):
         mean, variance = (
             self._measure(x, valid) if self.training else (self.running_mean, self.running_var)
         )
-        return ((x - mean) * ((variance + self.eps).rsqrt() * self.weight) + self.bias).to(
-            input.dtype
-        )
-
-    def _total(self, x: Tensor) -> Tensor:
-        if not self.is_synchronised:
-            return x
-        return _SumOverProcesses.apply(x, self.process_group)
+        x = x - mean if valid is None else (x - mean).where(valid[:, None], 0)
+        return (x * ((variance + self.eps).rsqrt() * self.weight) + self.bias).to(input.dtype)
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
         def add_up(terms: Tensor) -> Tensor:
             return (terms if valid is None else terms.where(valid[:, None], 0)).sum(0)
 
-        sums = self._total(torch.cat([add_up(x), add_up(x.new_ones(x.shape[0], 1))]))
-        count = sums[-1].detach()
-        mean = sums[:-1] / count.clamp(min=1)
-        squares = self._total(add_up((x - mean).square()))
-        with torch.no_grad():
-            share = (count > 1) * self.momentum
-            self.running_mean += share * (mean - self.running_mean)
-            self.running_var += share * (squares / (count - 1).clamp(min=1) - self.running_var)
-            self.num_batches_tracked += count > 1
-        return mean, squares / count.clamp(min=1)
+        count = add_up(x.new_ones(x.shape[0], 1))[0]
+        mean = add_up(x) / count.clamp(min=1)
+        return track(self, count, mean, add_up((x - mean).square()))[1:]
+
+
+class PointNorm(nn.Module):
+    """A ``BatchNorm`` under the key that Point Transformer v2's state dicts give it."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = BatchNorm(channels)
+
+    def forward(self, feat: Tensor, valid: Tensor | None) -> Tensor:
+        return apply_to_valid(self.norm, feat, valid)
+
+
+class Layers(nn.Sequential):
+    """Layers among which a ``BatchNorm`` learns which rows are real."""
+
+    def forward(self, feat: Tensor, valid: Tensor | None) -> Tensor:  # type: ignore[override]
+        for layer in self:
+            feat = apply_to_valid(layer, feat, valid)
+        return feat
+
+
+def apply_to_valid(layer: nn.Module, feat: Tensor, valid: Tensor | None) -> Tensor:
+    """Call a layer, with ``valid`` if it takes that."""
+    return layer(feat, valid) if isinstance(layer, (BatchNorm, PointNorm)) else layer(feat)
 
 
 def synchronise_batch_norms(module: nn.Module, process_group: Any = None) -> None:

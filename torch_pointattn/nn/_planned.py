@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pointattn.nn._base import Layer
+from torch_pointattn.ops._graph import Graph
 
 
 def _has_any(state: dict[str, Any], prefix: str) -> bool:
@@ -56,11 +57,12 @@ def pad_rows(x: Tensor, rows: int, value: float = 0) -> Tensor:
     return torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1) + (0, rows - len(x)), value=value)
 
 
-def pad_evenly(x: Tensor, rows: int, begin: int, end: int) -> Tensor:
-    """Append integers that rise evenly from ``begin`` to below ``end``, up to so many rows."""
-    count = rows - len(x)
-    steps = torch.arange(count, device=x.device) * (end - begin) // count + begin
-    return torch.cat([x, steps.to(x.dtype)])
+def pad_graph(graph: Graph, rows: int, edges: int) -> Graph:
+    """Append rows that share the further edges evenly. Those lead to no key."""
+    count, begin = rows + 1 - len(graph.ptr), len(graph.index)
+    ends = torch.arange(1, count + 1, device=graph.ptr.device) * (edges - begin) // count + begin
+    rel = None if graph.rel is None else pad_rows(graph.rel, edges)
+    return Graph(torch.cat([graph.ptr, ends]), pad_rows(graph.index, edges, -1), rel)
 
 
 def drop_rows(branch: Tensor, rate: float, draws: Tensor | None) -> Tensor:

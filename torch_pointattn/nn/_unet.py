@@ -7,17 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.nn._planned import Planned, drop_rows, pad_evenly, pad_rows
+from torch_pointattn.nn._planned import Planned, drop_rows, pad_graph, pad_rows
 from torch_pointattn.nn._stages import Downsample, Upsample
 from torch_pointattn.nn._stratified import StratifiedAttention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._partition import stratified_graph
 from torch_pointattn.ops._ptr import (
-    batch_from_ptr,
+    leading_rows,
     one_cloud,
-    ptr_from_offset,
-    read_count,
-    with_row,
 )
 from torch_pointattn.ops._search import farthest_point_sample, knn
 
@@ -66,23 +63,8 @@ class _Stage(NamedTuple):
     coarser: tuple[Tensor, Tensor] | None  # those in the next stage, and their distances
 
 
-def _pad_graph(graph: Graph, rows: int, edges: int) -> Graph:
-    """The further rows share the further edges, which lead to no key."""
-    assert graph.rel is not None
-    ptr = with_row(pad_evenly(graph.ptr[:-1], rows, len(graph.index), edges), edges)
-    return Graph(ptr, pad_rows(graph.index, edges, -1), pad_rows(graph.rel, edges))
-
-
 def _share(ptr: Tensor, stride: int) -> Tensor:
     return (ptr.diff() + stride - 1) // stride
-
-
-def _first(counts: Tensor, ptr: Tensor) -> _Samples:
-    """Return the first ``counts`` rows of each cloud, and their boundaries."""
-    new_ptr = ptr_from_offset(counts.cumsum(0))
-    total = read_count(new_ptr[-1])
-    rows = torch.arange(total, device=ptr.device) + (ptr - new_ptr)[batch_from_ptr(new_ptr, total)]
-    return rows, new_ptr
 
 
 class StratifiedUNet(Planned):
@@ -206,7 +188,7 @@ class StratifiedUNet(Planned):
         return [
             _Stage(
                 pad_rows(xyz, rows),
-                [_pad_graph(graph, rows, edges) for graph in graphs],
+                [pad_graph(graph, rows, edges) for graph in graphs],
                 None if draws is None else pad_rows(draws, rows),
                 None if finer is None else pad_rows(finer, rows, -1),
                 coarser and (pad_rows(coarser[0], rows, -1), pad_rows(coarser[1], rows, 1)),
@@ -226,9 +208,9 @@ class StratifiedUNet(Planned):
         if is_first:
             many = farthest_point_sample(xyz, ptr, ratio=1 / more)
         else:
-            many = _first(_share(ptr, more), ptr)
+            many = leading_rows(_share(ptr, more), ptr)
         if fewer == more:
             return many[0], many
-        rows, few_ptr = _first(_share(ptr, fewer), many[1])
+        rows, few_ptr = leading_rows(_share(ptr, fewer), many[1])
         few = many[0][rows], few_ptr
         return (few[0], many) if fewer == self.key_stride else (many[0], few)

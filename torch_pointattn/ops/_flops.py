@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from torch_pointattn._torch_internals import has_values
 from torch_pointattn.ops._registration import Signature, ops
+from torch_pointattn.ops._relation import Relation
 
 
 def _count(op: Any, formula: Callable[..., int]) -> None:
@@ -61,6 +62,20 @@ def _count_conv(op: Any) -> None:
     _count(op, products)
 
 
+def _relation_products(*args: Any) -> int:
+    """Each edge's products with the matrices count once, and again for each that is wanted."""
+    x = Relation(*args[:-1])
+    slots, points = (x.k if x.index_ is None else x.index_).shape[:2]
+    matrices = [(Relation._fields.index(n), getattr(x, n)) for n in ("mix", "hidden", "encoder")]
+    return (
+        2
+        * slots
+        * points
+        * sum(m.numel() * (1 + (i in args[-1])) for i, m in matrices if m is not None)
+    )
+
+
+_count(ops._relation_partials, _relation_products)
 for _op in (ops.sparse_conv, ops._sparse_conv_input_grad, ops._sparse_conv_weight_grad):
     _count_conv(_op)
 for _op in (ops.neighbor_attention, ops.window_attention):

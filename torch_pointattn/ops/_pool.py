@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import differ, expect
+from torch_pointattn.ops._arguments import check_shape, differ, expect
 from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._edge import edge_aggregate, edge_dot
 from torch_pointattn.ops._errors import call_as
@@ -70,6 +70,27 @@ def pool(x: Tensor, groups: Graph | Windows | Tensor, reduce: str) -> Tensor:
     if torch.compiler.is_compiling():  # which would drop a call whose result is not used
         expect(window >= 0, "order must be a permutation", "pool")
     return _pool(x, groups.ptr, groups.order, reduce)[0]
+
+
+def pool_neighbors(x: Tensor, index: Tensor, reduce: str) -> Tensor:
+    """Reduce values over each query's slots, and leave out the slots without a neighbour.
+
+    Args:
+        x: ``(N, K, ...)``; a value for each slot, such as a perceptron's result on ``group``.
+        index: ``(N, K)``, as ``knn`` gives it.
+        reduce: as in ``pool``. A query without neighbours gives zeros.
+
+    Returns:
+        ``(N, ...)``; differentiable in ``x``.
+
+    Example:
+        >>> pool_neighbors(torch.tensor([[-3.0, 0.0]]), torch.tensor([[7, -1]]), "max").tolist()
+        [-3.0]
+    """
+    check_shape("index", index, ("N", "K"), x, "pool_neighbors")
+    check_shape("x", x, (*index.shape, *x.shape[2:]), x, "pool_neighbors")
+    slots = torch.arange(index.numel(), device=x.device).view(index.shape).where(index >= 0, -1)
+    return call_as("pool_neighbors", {}, pool, x.flatten(0, 1), Graph.from_neighbors(slots), reduce)
 
 
 def unpool(x: Tensor, groups: Graph | Windows, num_points: int | None = None) -> Tensor:

@@ -79,6 +79,14 @@ def read_count(value: Tensor) -> int:
     return count
 
 
+def leading_rows(counts: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first ``counts`` rows of each cloud, and their boundaries. This waits."""
+    new_ptr = ptr_from_offset(counts.cumsum(0))
+    total = read_count(new_ptr[-1])
+    rows = torch.arange(total, device=ptr.device) + (ptr - new_ptr)[batch_from_ptr(new_ptr, total)]
+    return rows, new_ptr
+
+
 register(_from_offset, fake=lambda offset: offset.new_empty(offset.shape[0] + 1))
 register(_from_batch, fake=lambda batch, num_clouds: batch.new_empty(num_clouds + 1))
 register(_to_batch, fake=lambda ptr, num_points: ptr.new_empty(num_points))

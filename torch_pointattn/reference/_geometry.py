@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -27,9 +28,8 @@ def _boundaries(sizes: Any, like: Tensor) -> Tensor:
 
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """(N, 3), (M, 3) -> (N, M)."""
-    x, y, z = (a[:, axis, None] - b[:, axis] for axis in range(3))
-    return x * x + y * y + z * z
+    """(N, D), (M, D) -> (N, M), summed in the order of the axes."""
+    return reduce(torch.add, ((x[:, None] - y).square() for x, y in zip(a.T, b.T, strict=True)))
 
 
 def _roots(x: Tensor) -> Tensor:
@@ -45,14 +45,18 @@ def knn(
     queries: Tensor | None = None,
     query_ptr: Tensor | None = None,
     radius: float | None = None,
+    exclude_self: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """(M, 3), (N, 3) -> (N, k), (N, k)."""
+    """(M, D), (N, D) -> (N, k), (N, k), without a gradient."""
     xyz = _wide(xyz)
     queries, query_ptr = (xyz, ptr) if queries is None else (_wide(queries), query_ptr)
     distance = xyz.new_full((len(queries), k), torch.inf)
     index = torch.full_like(distance, -1, dtype=torch.int32)
     for cloud, rows in zip(_clouds(xyz, ptr), _clouds(queries, query_ptr), strict=True):
         squared, order = _squared_distances(queries[rows], xyz[cloud]).sort(stable=True)
+        if exclude_self and len(order):
+            is_other = order != torch.arange(len(order), device=order.device)[:, None]
+            squared, order = (x[is_other].view(len(x), len(x) - 1) for x in (squared, order))
         found = min(k, order.shape[1])
         index[rows, :found] = cloud.start + order[:, :found]
         distance[rows, :found] = _roots(squared[:, :found])
@@ -60,10 +64,35 @@ def knn(
     return index.masked_fill(beyond, -1), distance.masked_fill(beyond, torch.inf)
 
 
+def radius_graph(
+    xyz: Tensor,
+    radius: float,
+    ptr: Tensor | None = None,
+    *,
+    queries: Tensor | None = None,
+    query_ptr: Tensor | None = None,
+    max_neighbors: int | None = None,
+) -> Graph:
+    """(M, D), (N, D) -> N rows."""
+    xyz, rows = _wide(xyz), []
+    queries, query_ptr = (xyz, ptr) if queries is None else (_wide(queries), query_ptr)
+    for cloud, own in zip(_clouds(xyz, ptr), _clouds(queries, query_ptr), strict=True):
+        for squared in _squared_distances(queries[own], xyz[cloud]):
+            near = (squared.sqrt() <= 1.01 * radius).nonzero()[:, 0]  # Exact roots are slow.
+            rows.append(cloud.start + near[_roots(squared[near]) <= radius][:max_neighbors])
+    index = torch.cat([xyz.new_empty(0, dtype=torch.int64), *rows]).int()
+    return Graph(_boundaries(map(len, rows), xyz), index)
+
+
 def farthest_point_sample(
-    xyz: Tensor, ptr: Tensor | None = None, *, ratio: float | None = None, count: Any = None
+    xyz: Tensor,
+    ptr: Tensor | None = None,
+    *,
+    ratio: float | None = None,
+    count: Any = None,
+    start: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """(N, 3) -> (S,), (B + 1,)."""
+    """(N, D) -> (S,), (B + 1,)."""
     picks, counts = [], []
     for number, cloud in enumerate(_clouds(xyz, ptr)):
         points = _wide(xyz[cloud])
@@ -72,8 +101,10 @@ def farthest_point_sample(
         else:
             counts.append(math.ceil(len(points) * ratio - 1e-9))
         distance = points.new_full((len(points),), torch.inf)
-        for _ in range(counts[-1]):
+        for i in range(counts[-1]):
             pick = int(distance.argmax())  # the first of equals
+            if i == 0 and start is not None:
+                pick = int(start[number]) - cloud.start
             distance = distance.minimum(_squared_distances(points[pick, None], points)[0])
             distance[pick] = -1
             picks.append(cloud.start + pick)

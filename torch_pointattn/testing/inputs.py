@@ -275,10 +275,11 @@ def _three_neighbors(xyz: Tensor) -> Graph:
     return Graph.from_neighbors(torch.stack([points, points.flip(0), points - 1], 1))
 
 
-# The operators on coordinates are exact, and have no gradient. Each entry calls one of them, or its
-# reference, on (xyz, ptr); the lengths suit points about a unit cube.
+# The operators on coordinates are exact. Each entry calls one of them, or its reference,
+# on (xyz, ptr); the lengths suit points about a unit cube.
 GEOMETRY: dict[str, Callable[[Any, Tensor, Tensor | None], Any]] = {
     "knn": lambda f, xyz, ptr: f(xyz, 16, ptr),
+    "radius_graph": lambda f, xyz, ptr: f(xyz, 0.125, ptr),
     "farthest_point_sample": lambda f, xyz, ptr: f(xyz, ptr, ratio=0.25),
     "voxel_windows": lambda f, xyz, ptr: f(xyz, 0.25, ptr, shift=0.5, bins=24),
     "curve_windows": lambda f, xyz, ptr: f(xyz, 0.05, 32, ptr),

@@ -61,6 +61,24 @@ template <typename T>
 struct Tree : TreeShape {
   Leaf<T>* leaves;
   Node<T>* nodes;
+  Row<T>* rest;  // for each leaf, its points' axes beyond the third
+  int64_t further_axes;
+
+  // From the points of a leaf to `point`, which has all its axes in `row`. Those beyond `bound` in
+  // three axes may be left at that.
+  POINTATTN_INLINE Row<T> squared_distances(int64_t leaf, const Point<T>& point, const T* row,
+                                            const Row<T>& bound) const {
+    Row<T> sums = leaves[leaf].squared_distances(point);
+    if (further_axes == 0 || !sums.at_most(bound)) [[likely]]
+      return sums;
+    for (int64_t a = 0; a < further_axes; ++a) {
+      sums = Row<T>::of([&](int p) POINTATTN_INLINE_LAMBDA {
+        const auto apart = rest[leaf * further_axes + a].part(p) - row[3 + a];
+        return sums.part(p) + apart * apart;
+      });
+    }
+    return sums;
+  }
 };
 
 // Calls f(i) for each i in [0, size). The items are uneven, so threads take them as they get free.
@@ -90,6 +108,7 @@ class Forest {
     }
     leaves_ = device.allocate<Leaf<T>>(first_leaf_.back());
     nodes_ = device.allocate<Node<T>>(first_node_.back());
+    rest_ = device.allocate<Row<T>>(first_leaf_.back() * (clouds.rest.axes - 3));
     device.for_each(clouds.num_points, [&](int64_t i) { points_[i] = clouds[i]; });
     arrange_in_parallel(std::move(ranges));
     for_uneven(clouds.num_clouds, 8 * int64_t{clouds.num_points}, [&](int64_t cloud) {
@@ -99,8 +118,9 @@ class Forest {
   }
 
   Tree<T> operator[](int64_t cloud) const {
+    const int64_t further = clouds_.rest.axes - 3;
     return {TreeShape(clouds_.size_of(cloud)), leaves_ + first_leaf_[cloud],
-            nodes_ + first_node_[cloud]};
+            nodes_ + first_node_[cloud], rest_ + first_leaf_[cloud] * further, further};
   }
 
   // Leaf after leaf. Each cloud keeps its range of positions.
@@ -154,8 +174,8 @@ class Forest {
     }
   }
 
-  static Box<T> fill(const Tree<T>& tree, const Point<T>* points, int64_t size, int level,
-                     int64_t number) {
+  Box<T> fill(const Tree<T>& tree, const Point<T>* points, int64_t size, int level,
+              int64_t number) const {
     Box<T> all;
     for (int lane = 0; lane < kRow; ++lane) {
       const int64_t child = number * kRow + lane;
@@ -164,6 +184,10 @@ class Forest {
         Leaf<T>& leaf = tree.leaves[number];
         for (int a = 0; a < 3; ++a) {
           leaf.xyz[a][lane] = exists ? points[child].xyz[a] : kInfinity<T>;
+        }
+        for (int64_t a = 0; a < tree.further_axes; ++a) {
+          tree.rest[number * tree.further_axes + a][lane] =
+              exists ? clouds_.rest[points[child].index][3 + a] : 0;
         }
         leaf.index[lane] = exists ? points[child].index : kNobody;
         if (exists) all.include(Box<T>::of(points[child]));
@@ -181,10 +205,11 @@ class Forest {
     return all;
   }
 
-  Boundaries clouds_;
+  Clouds<T> clouds_;
   Point<T>* points_;
   Leaf<T>* leaves_;
   Node<T>* nodes_;
+  Row<T>* rest_;
   std::vector<int64_t> first_leaf_{0}, first_node_{0};
 };
 

@@ -14,8 +14,9 @@ struct Quota {
 
 template <Target>
 struct Kernels {
-  // Returns the samples and their boundaries.
-  static std::tuple<Tensor, Tensor> farthest_point_sample(const Points& points, const Quota& quota);
+  // Returns the samples and their boundaries. Without a `start`, each cloud begins with its first.
+  static std::tuple<Tensor, Tensor> farthest_point_sample(const Points& points, const Quota& quota,
+                                                          const IndexView& start);
 };
 
 }  // namespace pointattn::spatial::sampling

@@ -1,4 +1,4 @@
-// Nearest neighbours and ball queries. Each device searches a tree in its own way.
+// Nearest neighbours, radius graphs and ball queries. Each device searches a tree in its own way.
 #pragma once
 
 #include "spatial/points.h"
@@ -42,9 +42,14 @@ struct Kernels {
   // Overwrites `index` and `distance`. Without `queries` the points query themselves. A neighbour's
   // squared distance is at most `limit`.
   static void knn(const Points& points, const std::optional<Points>& queries, double limit,
-                  const Tensor& index, const Tensor& distance);
+                  bool excludes_self, const Tensor& index, const Tensor& distance);
 
-  // The same for the points in a Ball.
+  // Returns the boundaries and the keys of rows that hold the `most` lowest indices within `limit`.
+  static std::tuple<Tensor, Tensor> radius_graph(const Points& points,
+                                                 const std::optional<Points>& queries, double limit,
+                                                 int most);
+
+  // As knn, for the points in a Ball.
   static void ball_query(const Points& points, const std::optional<Points>& queries,
                          const BallSpec& ball, const Tensor& index, const Tensor& distance);
 };

@@ -39,6 +39,24 @@ def small_ptv3(name, **changes):
     return pa.models.from_pointcept(name, config | changes)
 
 
+VECTOR_MODELS = ("v1", "v2", "v2 that interpolates")
+
+
+def vector_model(name, levels=3, **options):
+    """Its BatchNorms have biases, or a ReLU after them would see zeros that rounding can tip."""
+    if name == "v1":
+        sizes = dict(channels=(8, 8, 16), depths=(1, 0, 1), neighbors=(4, 6, 5))
+        sizes = {key: values[:levels] for key, values in sizes.items()}
+        model = pa.models.PointTransformerV1(6, 3, share_planes=4, **sizes)
+    else:
+        stages = [pa.models.VectorStage(8, depth, 2, k) for depth, k in ((0, 4), (1, 6), (1, 5))]
+        options |= dict(grid_sizes=(0.25, 0.5)[: levels - 1], interpolates=name != "v2")
+        model = pa.models.PointTransformerV2(6, 3, stages[:levels], stages[1:levels], **options)
+    for norm in (x for x in model.modules() if isinstance(x, nn.BatchNorm)):
+        torch.nn.init.normal_(norm.bias, std=0.2)
+    return model
+
+
 def voxel_batch(*sizes, device="cpu"):
     """Return feat, xyz, ptr and voxels, some of which repeat."""
     xyz, ptr = (x.to(device) for x in draw_clouds(*sizes))
@@ -51,6 +69,8 @@ def random_model(name, device, **changes):
     if name == "StratifiedUNet":
         sizes = dict(channels=(8, 16, 16), depths=(2, 1, 1), num_heads=(1, 2, 2), quant_size=0.04)
         return nn.StratifiedUNet(6, 3, drop_path=0.3, **sizes).to(device)
+    if name in VECTOR_MODELS:
+        return vector_model(name, drop_path=0.3).to(device)
     changes |= {"PT-v3m3": dict(jitter_coords=1.2), "PT-v3m2": dict(enable_flash=False)}.get(
         name, {}
     )
@@ -58,10 +78,14 @@ def random_model(name, device, **changes):
     return pa.models.Segmentor(backbone, 3).to(device)
 
 
+def takes_voxels(model):
+    return isinstance(getattr(model, "backbone", model), pa.models.PointTransformerV3)
+
+
 def step_of(function, model, sizes):
     """Return a seeded call's output, and the model's buffers and gradients in one tensor."""
     feat, xyz, ptr, voxels = voxel_batch(*sizes, device=next(model.parameters()).device)
-    options = {} if isinstance(model, nn.StratifiedUNet) else {"voxels": voxels}
+    options = {"voxels": voxels} if takes_voxels(model) else {}
     torch.manual_seed(1)
     out = function(feat.requires_grad_(), xyz, ptr, **options)
     grads = (

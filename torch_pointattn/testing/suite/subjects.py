@@ -63,6 +63,14 @@ LAYERS = {
         lambda: nn.WindowAttention(4, 2, (2, 3), shift=True),
         lambda x, *_: [x.view(1, -1, 4, 4)],
     ),
+    "PointTransformerLayer": (
+        lambda: nn.PointTransformerLayer(4, 4, 2).eval(),
+        lambda x, xyz, ptr: (x, xyz, pa.knn(xyz, 4, ptr)[0]),
+    ),
+    "GroupedVectorAttention": (
+        lambda: nn.GroupedVectorAttention(4, 2, pe_multiplier=True).eval(),
+        lambda x, xyz, ptr: (x, xyz, pa.knn(xyz, 4, ptr)[0]),
+    ),
     "Downsample": (lambda: nn.Downsample(4, 3, k=3), lambda *x: x),
     "Upsample": (
         lambda: nn.Upsample(4, 4),

@@ -24,7 +24,10 @@ class Sampler {
   }
 
   // Returns the point that is now farthest from all samples.
-  Candidate<T> add(const Point<T>& sample) { return update(tree_.top, 0, sample); }
+  Candidate<T> add(const Point<T>& sample, const T* row) {
+    row_ = row;
+    return update(tree_.top, 0, sample);
+  }
 
  private:
   struct Farthest {
@@ -41,11 +44,10 @@ class Sampler {
   }
 
   POINTATTN_INLINE Candidate<T> update_leaf(int64_t number, const Point<T>& sample) {
-    const Leaf<T>& leaf = tree_.leaves[number];
-    const Row<T> to_sample = leaf.squared_distances(sample);
     Row<T>& row = distances_[number];
+    const Row<T> to_sample = tree_.squared_distances(number, sample, row_, row);
     row = Row<T>::of([&](int p) { return lesser(row.part(p), to_sample.part(p)); });
-    return farthest(row, leaf.index);
+    return farthest(row, tree_.leaves[number].index);
   }
 
   Candidate<T> update(int level, int64_t number, const Point<T>& sample) {
@@ -64,19 +66,20 @@ class Sampler {
   }
 
   const Tree<T>& tree_;
+  const T* row_;                   // all axes of the latest sample
   std::vector<Row<T>> distances_;  // squared, from each point to its nearest sample
   std::vector<Farthest> children_;
 };
 
 template <typename T>
-void sample_cloud(const Clouds<T>& clouds, int64_t cloud, const Tree<T>& tree, int* out,
+void sample_cloud(const Clouds<T>& clouds, int64_t cloud, const Tree<T>& tree, int start, int* out,
                   int64_t count) {
   const int first = clouds.ptr[cloud];
   Sampler<T> sampler(tree);
   int64_t taken = 0;
-  for (Candidate<T> next{kInfinity<T>, first}; taken < count && next.distance > 0;) {
+  for (Candidate<T> next{kInfinity<T>, start}; taken < count && next.distance > 0;) {
     out[taken++] = next.index;
-    next = sampler.add(clouds[next.index]);
+    next = sampler.add(clouds[next.index], clouds.rest[next.index]);
   }
   if (taken == count) return;
 
@@ -92,7 +95,8 @@ void sample_cloud(const Clouds<T>& clouds, int64_t cloud, const Tree<T>& tree, i
 
 template <>
 std::tuple<Tensor, Tensor> Kernels<kTarget>::farthest_point_sample(const Points& points,
-                                                                   const Quota& quota) {
+                                                                   const Quota& quota,
+                                                                   const IndexView& start) {
   return dispatch_coordinates(points.xyz, [&]<typename T>() {
     Device<kTarget> device(points.xyz);
     const Clouds<T> clouds = checked_clouds<T>(device, points);
@@ -101,7 +105,9 @@ std::tuple<Tensor, Tensor> Kernels<kTarget>::farthest_point_sample(const Points&
     const int64_t* const ptr = input_data<int64_t>(std::get<1>(result));
     const Forest<T> forest(device, clouds);
     for_uneven(clouds.num_clouds, 64 * int64_t{clouds.num_points}, [&](int64_t cloud) {
-      sample_cloud(clouds, cloud, forest[cloud], index + ptr[cloud], ptr[cloud + 1] - ptr[cloud]);
+      const int first = start.data ? start[cloud] : clouds.ptr[cloud];
+      sample_cloud(clouds, cloud, forest[cloud], first, index + ptr[cloud],
+                   ptr[cloud + 1] - ptr[cloud]);
     });
     return result;
   });

@@ -5,12 +5,14 @@ namespace pointattn::spatial::sampling {
 namespace {
 
 template <typename T>
-Sampling<T> start_sampling(CudaDevice& device, Forest<T> forest, const int64_t* sample_ptr) {
+Sampling<T> start_sampling(CudaDevice& device, Clouds<T> clouds, const int64_t* sample_ptr) {
+  const Forest<T> forest = plant_forest(device, clouds);
   const Levels levels = forest.levels;
   const int64_t points = levels.num_points, leaves = levels.slots(0);
   const int64_t nodes = levels.slots_below(levels.num_levels);
   const Sampling<T> state{
       .forest = forest,
+      .rest = clouds.rest,
       .distance = device.allocate<T>(points),
       .picked_at = device.allocate<T>(points),
       .cloud = device.allocate<int>(leaves),
@@ -49,8 +51,24 @@ Sampling<T> start_sampling(CudaDevice& device, Forest<T> forest, const int64_t* 
   return state;
 }
 
+// Makes each cloud's chosen point a sample, before the rounds.
 template <typename T>
-std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quota) {
+void pick_starts(CudaDevice& device, Sampling<T> state, Clouds<T> clouds, IndexView start) {
+  device.for_each(clouds.num_points, [=] POINTATTN_KERNEL(int64_t i) {
+    const int cloud = clouds.cloud_of(i);
+    const bool is_member =
+        start[cloud] >= clouds.ptr[cloud] && start[cloud] < clouds.ptr[cloud + 1];
+    CudaDevice::expect(is_member);
+    if (!is_member) return;
+    const Point<T> point = state.forest.points[i];
+    state.distance[i] = state.distance_below(kInfinity<T>, point, clouds[start[cloud]]);
+    if (point.index == start[cloud]) state.picked_at[i] = kInfinity<T>;
+  });
+}
+
+template <typename T>
+std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quota,
+                                         IndexView start) {
   CudaDevice device(points.xyz);
   const Clouds<T> clouds = checked_clouds<T>(device, points);
   const std::tuple<Tensor, Tensor> result = plan_samples(device, clouds, quota);
@@ -58,7 +76,8 @@ std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quot
   int* const index = output_data<int>(std::get<0>(result));
   const int64_t* const ptr = input_data<int64_t>(std::get<1>(result));
 
-  const Sampling<T> state = start_sampling(device, plant_forest(device, clouds), ptr);
+  const Sampling<T> state = start_sampling(device, clouds, ptr);
+  if (start.data) pick_starts(device, state, clouds, start);
   const auto kernel = farthest_point_sample_kernel<T>;
   const int64_t useful = ceil_div(state.forest.levels.slots(0), kThreads / kWarp);
   const int64_t resident = device.launch.resident_blocks(kernel, kThreads, 0);
@@ -69,7 +88,10 @@ std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quot
   const int64_t size = clouds.num_points;
   SortKey<T>* const keys = device.allocate<SortKey<T>>(size);
   device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
-    keys[i] = {{0, 0, -state.picked_at[i]}, clouds.cloud_of(i), state.forest.points[i].index};
+    const int cloud = clouds.cloud_of(i), point = state.forest.points[i].index;
+    const T follows =
+        start.data && start[cloud] != point;  // Distances may overflow, and tie with it.
+    keys[i] = {{0, follows, -state.picked_at[i]}, cloud, point};
   });
   device.sort(keys, size);
   device.for_each(size, [=] POINTATTN_KERNEL(int64_t i) {
@@ -84,9 +106,10 @@ std::tuple<Tensor, Tensor> sample_clouds(const Points& points, const Quota& quot
 
 template <>
 std::tuple<Tensor, Tensor> Kernels<Target::cuda>::farthest_point_sample(const Points& points,
-                                                                        const Quota& quota) {
+                                                                        const Quota& quota,
+                                                                        const IndexView& start) {
   return dispatch_coordinates(points.xyz,
-                              [&]<typename T>() { return sample_clouds<T>(points, quota); });
+                              [&]<typename T>() { return sample_clouds<T>(points, quota, start); });
 }
 
 }  // namespace pointattn::spatial::sampling

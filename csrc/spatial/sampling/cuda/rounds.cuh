@@ -27,6 +27,7 @@ namespace pointattn::spatial::sampling {
 template <typename T>
 struct Sampling {
   Forest<T> forest;
+  Rest<T> rest;
 
   // By position.
   T* distance;
@@ -53,12 +54,19 @@ struct Sampling {
     return reaches + round % 2 * forest.levels.slots_below(forest.levels.num_levels);
   }
 
+  // The squared distance, or `bound` if that is less.
+  __device__ __forceinline__ T distance_below(T bound, const Point<T>& a, const Point<T>& b) const {
+    T squared = squared_distance(a, b);
+    if (rest && squared < bound) squared = rest.complete(squared, a.index, rest[b.index]);
+    return lesser(bound, squared);
+  }
+
   __device__ __forceinline__ bool vetoes(int position, const Point<T>& point,
                                          T its_distance) const {
     const Point<T> other = forest.points[position];
     const Candidate<T> rank{distance[position], other.index};
     return rank.farther_than({its_distance, point.index}) &&
-           squared_distance(other, point) < rank.distance;
+           distance_below(rank.distance, other, point) < rank.distance;
   }
 };
 
@@ -90,7 +98,7 @@ struct Update {
   }
 
   __device__ __forceinline__ void visit(int leaf) {
-    distance = lesser(distance, squared_distance(point, state.sample[tree.slot(0, leaf)]));
+    distance = state.distance_below(distance, point, state.sample[tree.slot(0, leaf)]);
   }
 };
 

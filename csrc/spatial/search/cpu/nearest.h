@@ -111,6 +111,35 @@ class NearestHeap {
   std::vector<Candidate<T>> heap_;
 };
 
+// The lowest indices within a distance.
+template <typename T>
+class LowestWithin {
+ public:
+  LowestWithin(int most, T limit) : most_(most), limit_(limit) {}
+
+  Candidate<T> bound() const { return {limit_, kNobody}; }
+
+  void offer(Candidate<T> candidate) {
+    if (candidate.index != kNobody) hits_.push_back(candidate.index);
+  }
+
+  // Returns their number. Without `index` it only counts.
+  int64_t report(int* index) {
+    const int64_t count = std::min(most_, std::ssize(hits_));
+    if (index) {
+      std::ranges::nth_element(hits_, hits_.begin() + count);
+      std::sort(index, std::copy_n(hits_.begin(), count, index));
+    }
+    hits_.clear();
+    return count;
+  }
+
+ private:
+  int64_t most_;
+  T limit_;
+  std::vector<int> hits_;
+};
+
 // Every point in a ball, of which k are reported.
 template <typename T>
 class BallHits {

@@ -11,40 +11,23 @@ template <typename T>
 struct InBall {
   Ball<T> ball;
 
-  __device__ __forceinline__ Rating<T> rate(const Box<T>& box, const Point<T>& query) const {
-    const Rating<T> rating = ByDistance<T>{}.rate(box, query);
-    if (!ball.by_index || rating.best.distance > ball.limit()) return rating;
-    return {{0, box.lowest}, static_cast<unsigned>(box.lowest)};
-  }
-
-  __device__ __forceinline__ Candidate<T> rank(Candidate<T> point) const {
-    if (!ball.holds(point.distance)) return {kInfinity<T>, kNobody};
-    return {ball.by_index ? 0 : point.distance, point.index};
+  __device__ __forceinline__ bool operator()(Candidate<T> point) const {
+    return ball.holds(point.distance);
   }
 };
 
 template <typename T>
-struct Census {
-  const Forest<T>& forest;
-  const Tree& tree;
-  Point<T> query;
-  Ball<T> ball;
-  int hits = 0;
+struct BallRanking {
+  ByIndex<T, InBall<T>> by_index;
 
-  __device__ __forceinline__ bool rate(int64_t slot, int) const {
-    return forest.boxes[slot].squared_gap(Box<T>::of(query)) <= ball.limit();
+  __device__ __forceinline__ Rating<T> rate(const Box<T>& box, const Point<T>& query) const {
+    return by_index.holds.ball.by_index ? by_index.rate(box, query)
+                                        : ByDistance<T>{}.rate(box, query);
   }
 
-  __device__ __forceinline__ int choose(bool& pending, bool is_near) const {
-    return first_lane(pending &= is_near);
-  }
-
-  __device__ __forceinline__ bool enter(int64_t) const { return true; }
-
-  __device__ __forceinline__ void visit(int leaf) {
-    const int position = tree.position(leaf);
-    const bool hit = position >= 0 && ball.holds(squared_distance(forest.points[position], query));
-    hits += __popc(__ballot_sync(kAllLanes, hit));
+  __device__ __forceinline__ Candidate<T> rank(Candidate<T> point, T bound) const {
+    return by_index.holds.ball.by_index || !by_index.holds(point) ? by_index.rank(point, bound)
+                                                                  : point;
   }
 };
 
@@ -56,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
   if (i >= queries.num_points) return;
   const Point<T> query = queries.xyz ? queries[i] : forest.points[i];
   const Tree tree(forest.levels, queries.cloud_of(i));
-  Census<T> census{forest, tree, query, ball};
+  Census<T, InBall<T>> census{forest, tree, query, ball.limit(), {ball}};
   if (!ball.by_index) walk(tree, census);
 
   const Candidate<T> none{ball.limit(), kNobody};
@@ -64,7 +47,8 @@ __global__ void __launch_bounds__(kThreads)
   Candidate<T> passed{-1, 0};
   for (int64_t first = 0, filled = 0; filled < k; first += kWarp) {
     const int last_lane = static_cast<int>(lesser<int64_t>(last_rank - first, kWarp - 1));
-    NearestSearch<T, InBall<T>> nearest{forest, tree, query, passed, last_lane, none, none, {ball}};
+    NearestSearch<T, BallRanking<T>> nearest{forest,    tree, query, passed,
+                                             last_lane, none, none,  {{ball.limit(), {ball}}}};
     if (passed.index != kNobody) walk(tree, nearest);
     passed = nearest.bound;
     for (int taken = kWarp; taken == kWarp; filled += taken) {

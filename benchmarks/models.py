@@ -1,0 +1,124 @@
+"""Whole models at their published sizes, on batches whose sizes change at every step."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import torch_pointattn as pa
+from benchmarks import measure
+from benchmarks.measure import Call, Job, Row, Setup
+from torch_pointattn.testing.scans import load_scan, scan_voxels
+
+CLASSES = 20
+SHARES = (1.0, 0.85, 1.1, 0.95, 1.15, 0.9, 1.05)  # of a workload's size, in turn
+WORKLOADS = {  # the scan, the edge of its voxels or None for its points, and how often it comes
+    "rooms": ("rooms", 0.04, 1),
+    "rooms three times": ("rooms", 0.04, 3),
+    "street": ("street", 0.05, 1),
+    "all points of the rooms": ("rooms", None, 1),
+}
+MODELS: dict[str, Callable[[], Any]] = {
+    "PT-v3m1": lambda: pa.models.Segmentor(pa.models.PointTransformerV3(6), CLASSES),
+    "StratifiedUNet": partial(pa.nn.StratifiedUNet, 6, CLASSES, drop_path=0.2),
+    "PointTransformer-Seg50": partial(pa.models.PointTransformerV1, 6, CLASSES),
+    "PT-v2m2": partial(
+        pa.models.PointTransformerV2,
+        6,
+        CLASSES,
+        grid_sizes=(0.06, 0.15, 0.375, 0.9375),
+        drop_path=0.3,
+    ),
+}
+
+
+def batches_of(workload: str, setup: Setup) -> list[tuple[Any, ...]]:
+    """Each takes the scan's clouds in turn, and cuts the last off along x."""
+    scan, edge, times = WORKLOADS[workload]
+    points, ptr = (
+        scan_voxels(setup.data, scan, edge, setup.device)
+        if edge
+        else load_scan(setup.data, scan, setup.device)
+    )
+    batches: list[tuple[Any, ...]] = []
+    for share in SHARES:
+        clouds, missing = [], round(share * times * len(points))
+        for cloud in itertools.cycle(points.split(ptr.diff().tolist())):
+            clouds.append(cloud[cloud[:, 0].argsort()[:missing].sort().values])
+            if (missing := missing - len(clouds[-1])) == 0:
+                break
+        rows, ends = torch.cat(clouds), ptr.new_tensor([0, *map(len, clouds)]).cumsum(0)
+        feat, labels = torch.randn(len(rows), 6), torch.randint(CLASSES, (len(rows),))
+        geometry = (rows * edge, ends, {"voxels": rows}) if edge else (rows, ends, {})
+        batches.append((feat.to(setup.device), *geometry, labels.to(setup.device)))
+    return batches
+
+
+@functools.cache
+def _model(name: str, device: str) -> Any:
+    return MODELS[name]().to(device)
+
+
+def prepare(name: str, workload: str, way: str, trains: bool, setup: Setup) -> Call:
+    """Return a call that takes the next batch. A GPU runs under bfloat16 autocast."""
+    model = _model(name, setup.device).train(trains)
+    network = model if way == "eager" else pa.models.Replayed(model, compiled=way == "replayed")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    batches = itertools.cycle(batches_of(workload, setup))
+
+    @torch.set_grad_enabled(trains)
+    def call() -> None:
+        feat, xyz, ptr, options, labels = next(batches)
+        with torch.autocast(setup.device, torch.bfloat16, setup.device == "cuda"):
+            logits = network(feat, xyz, ptr, **options)
+        if trains:
+            torch.nn.functional.cross_entropy(logits.float(), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return call
+
+
+def _measure(name: str, workload: str, way: str, trains: bool, setup: Setup) -> Row:
+    def take_all() -> None:
+        for _ in SHARES:
+            call()
+        torch.cuda.synchronize()
+
+    torch.cuda.empty_cache()
+    call, start = prepare(name, workload, way, trains, setup), time.perf_counter()
+    held = torch.cuda.memory_allocated() + trains * 8 * sum(
+        x.numel() for x in _model(name, setup.device).parameters()
+    )
+    torch.cuda.reset_peak_memory_stats()
+    take_all()
+    build = time.perf_counter() - start
+    mean = measure.wall_time(take_all) / len(SHARES)
+    peak = (torch.cuda.max_memory_allocated() - held) / 1e6
+    return {"Time, ms": mean, "Peak, MB": peak, "First steps, s": build}
+
+
+def _job(name: str, workload: str, way: str, trains: bool, setup: Setup) -> Job:
+    case = name, workload, way, trains, setup
+    title = f"{name}, {workload}, {'step' if trains else 'inference'}, {way}"
+    return Job(title, partial(_measure, *case), partial(prepare, *case))
+
+
+def ptv3_jobs(setup: Setup) -> Iterator[Job]:
+    for trains, way in itertools.product(
+        (True, False), ("eager", "replayed without compiling", "replayed")
+    ):
+        yield _job("PT-v3m1", "rooms", way, trains, setup)
+    for workload in ("rooms three times", "street"):
+        yield _job("PT-v3m1", workload, "replayed", True, setup)
+
+
+def other_jobs(setup: Setup) -> Iterator[Job]:
+    for name, way in itertools.product(
+        [*MODELS][1:], ("eager", "replayed without compiling", "replayed")
+    ):
+        yield _job(name, "all points of the rooms", way, True, setup)

@@ -1,0 +1,75 @@
+// The sweeps of sweeps.h on CUDA.
+// Warp:   one task. The warps of a block have the same weights, which they read through L1.
+// Thread: four channels of two points in each square.
+// Writes: dk is added by atomics. In deterministic mode its terms are sorted, a slab at a time.
+#include "attention/relation/cuda/squares.cuh"
+#include "primitives/cuda/device.cuh"
+#include "primitives/cuda/scatter.cuh"
+// The squares come first.
+#include "attention/relation/generic.h"
+
+namespace pointattn::attention::relation {
+namespace {
+
+constexpr int kBlockThreads = kWarpsPerBlock * kWarp;
+
+// The blocks that a processor should hold, which limits their registers.
+template <typename Sweep>
+constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1 : 4;
+template <typename T, Form form>
+constexpr int kBlocks<EncoderSweep<T, form>> = 2;
+
+template <typename Sweep>
+__global__ void __launch_bounds__(kBlockThreads, kBlocks<Sweep>)
+    relation_kernel(const __grid_constant__ Sweep sweep, int64_t tasks) {
+  if (const int64_t task = global_thread() / kWarp; task < tasks) sweep(task);
+}
+
+template <typename A>
+void add_tensor(const CudaDevice& device, const Tensor& terms, const Tensor& sums) {
+  const A* const source = input_data<A>(terms);
+  A* const target = output_data<A>(sums);
+  device.for_each(sums.numel(), [=] __device__(int64_t i) { target[i] += source[i]; });
+}
+
+struct Runner : CudaDevice {
+  static constexpr Target kOwnTarget = Target::cuda;
+
+  using CudaDevice::CudaDevice;
+
+  template <typename Sweep>
+  void run(const Sweep& sweep, int64_t tasks) const {
+    launch(relation_kernel<Sweep>, ceil_div(tasks, kWarpsPerBlock), kBlockThreads, 0, sweep, tasks);
+  }
+
+  template <typename Sweep>
+  int64_t teams(const Sweep&) const {
+    return kWarpsPerBlock * launch.resident_blocks(relation_kernel<Sweep>, kBlockThreads, 0);
+  }
+
+  // The terms of a slab are as many as twice the points.
+  template <typename T>
+  int64_t slab(const View<T>& view) const {
+    return deterministic_algorithms()
+               ? ceil_div(2 * view.points, kSide * std::max<int64_t>(view.slots, 1))
+               : 0;
+  }
+
+  void clear(const Tensor& tensor) const { launch.zero(tensor); }
+
+  template <typename A>
+  void add_rows(const IndexView& index, const Tensor& terms, const Tensor& sums) const {
+    const Tensor own = empty(sums, sums.sizes());
+    scatter_sum<A, 1>(index, RowTerm<A, 1>{{}, rows_of<A>(terms)}, own, /*sort=*/true);
+    add_tensor<A>(*this, own, sums);
+  }
+};
+
+}  // namespace
+
+template <>
+void Kernels<Target::cuda>::partials(const Params& params) {
+  dispatch_floating(*params.given[kKey], [&]<typename T>() { find_partials<T, Runner>(params); });
+}
+
+}  // namespace pointattn::attention::relation

@@ -1,0 +1,206 @@
+// Runs the sweeps that a call wants. Include a device's squares first. Its Runner is a Device with:
+//   run(sweep, tasks)               gives each task to a team
+//   teams(sweep)                    how many tasks suit a sweep that sums in parts
+//   slab(view)                      how many tiles' terms of dk to hold at a time, or 0 for atomics
+//   clear(tensor)                   fills it with zeros
+//   add_rows(index, terms, sums)    sums[index[e]] += terms[e], in a fixed order
+#pragma once
+
+#include "attention/relation/sweeps.h"
+
+namespace pointattn::attention::relation {
+namespace {
+
+template <typename A>
+struct Unpacked {
+  const A* data;
+  int rows, columns;
+  bool is_transposed;
+  int64_t end;  // of its packed elements
+};
+
+// Packs the weights, and checks the index.
+template <typename T, Target target>
+View<T> make_view(Device<target>& device, const Params& x) {
+  using A = Acc<T>;
+  const Operands& given = x.given;
+  View<T> view{Table<T>(given[kEdge]),    Table<T>(given[kQuery]),  Table<T>(given[kKey]),
+               Table<T>(given[kOffsets]), Table<A>(given[kAffine]), Table<A>(given[kDrift])};
+  view.index = x.index ? x.index->view : IndexView{};
+  view.valid = x.valid ? input_data<bool>(*x.valid) : nullptr;
+  view.skips_missing = x.skips_missing, view.slots = x.slots, view.points = x.points;
+  view.channels = x.channels, view.groups = x.groups, view.hidden = x.hidden;
+
+  std::array<Unpacked<A>, 5> sources;
+  const std::tuple<Weights<T>&, Operand, bool> list[] = {{view.to_hidden, kHidden, true},
+                                                         {view.to_channels, kEncoder, true},
+                                                         {view.back_to_hidden, kEncoder, false},
+                                                         {view.from_groups, kMix, false},
+                                                         {view.to_groups, kMix, true}};
+  int64_t size = 0;
+  for (int m = 0; const auto& [weights, operand, is_transposed] : list) {
+    const std::optional<Tensor>& tensor = given[operand];
+    const int rows = tensor ? tensor->size(is_transposed) : 0,
+              columns = tensor ? tensor->size(!is_transposed) : 0;
+    size += int64_t{kArea} * squares_for(rows) * squares_for(columns);
+    sources[m++] = {tensor ? input_data<A>(*tensor) : nullptr, rows, columns, is_transposed, size};
+  }
+  T* const packed = device.template allocate<T>(size);
+  for (int m = 0; m < std::ssize(sources); ++m) {
+    std::get<0>(list[m]) = {packed + (m ? sources[m - 1].end : 0), sources[m].rows,
+                            squares_for(sources[m].columns)};
+  }
+  const IndexView index = view.index;
+  const int64_t asserted = target == Target::cuda ? index.size : 0;
+  device.for_each(std::max(size, asserted), [=] POINTATTN_KERNEL(int64_t i) {
+    if (i < asserted) Device<target>::expect(index.allows(index[i]));
+    int64_t begin = 0;
+    for (const Unpacked<A>& source : sources) {
+      if (i >= begin && i < source.end) {
+        const int square = (i - begin) / kArea, across = squares_for(source.columns);
+        const Place place = packed_place<T>(i % kArea);
+        const int64_t row = square / across * kSide + place.row,
+                      column = square % across * kSide + place.column;
+        const int64_t at =
+            source.is_transposed ? column * source.rows + row : row * source.columns + column;
+        packed[i] =
+            static_cast<T>(row < source.rows && column < source.columns ? source.data[at] : 0);
+      }
+      begin = source.end;
+    }
+  });
+  return view;
+}
+
+// Sums for each part, which finish() adds up in a fixed order.
+template <typename A, Target target>
+class PartSums {
+ public:
+  PartSums(Device<target>& device, const std::optional<Tensor>& out, int64_t parts)
+      : device_(device), out_(out), parts_(parts) {
+    if (!out) return;
+    const int width = out->size(1);
+    table = {device.template allocate<A>(parts * out->numel()), width, width};
+  }
+
+  void finish() {
+    if (!out_) return;
+    constexpr int64_t kTogether = 48;
+    const int64_t size = out_->numel();
+    const A* source = table.data;
+    for (int64_t parts = parts_, fewer = 0; fewer != 1; parts = fewer) {
+      fewer = ceil_div(parts, kTogether);
+      A* const sums =
+          fewer > 1 ? device_.template allocate<A>(fewer * size) : output_data<A>(*out_);
+      const auto add_up = [=] POINTATTN_KERNEL(int64_t i) {
+        A sum = 0;
+        for (int64_t at = i; at < parts * size; at += fewer * size) sum += source[at];
+        sums[i] = sum;
+      };
+      device_.for_each(fewer * size, add_up, kTogether);
+      source = sums;
+    }
+  }
+
+  Table<A> table;
+
+ private:
+  Device<target>& device_;
+  const std::optional<Tensor>& out_;
+  int64_t parts_;
+};
+
+// The keys of so many points from `first` on, slot after slot.
+template <Target target>
+void copy_keys(Device<target>& device, IndexView index, int64_t slots, int64_t points,
+               int64_t first, int64_t count, int* keys) {
+  device.for_each(slots * count, [=] POINTATTN_KERNEL(int64_t i) {
+    const int64_t point = first + i % count;
+    keys[i] = point < points ? index[i / count * points + point] : -1;
+  });
+}
+
+template <typename T, Form form, typename Runner>
+void sweep_rows(Runner& runner, const View<T>& view, const Operands& wanted) {
+  using A = Acc<T>;
+  const int64_t tiles = ceil_div(view.points, kSide);
+  const std::optional<Tensor>& dk = wanted[kKey];
+  RowSweep<T, form> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
+  const bool scatters = dk && dk->dim() == 2;
+  if (scatters) runner.clear(*dk);
+  const int64_t slab = std::min(runner.slab(view), tiles);
+  if (!scatters || slab == 0) {
+    if (scatters) sweep.dk = Table<A>(dk);
+    if (!scatters) sweep.own_dk = Table<T>(dk);
+    return runner.run(sweep, sweep.tasks());
+  }
+  const Tensor terms = empty(*dk, {view.slots * slab * kSide, view.channels});
+  int* const keys = runner.template allocate<int>(terms.size(0));
+  sweep.terms_of_dk = Table<A>(terms);
+  for (; sweep.first < tiles; sweep.first += slab) {
+    sweep.tiles = std::min(slab, tiles - sweep.first);
+    runner.run(sweep, sweep.tasks());
+    const int64_t count = sweep.tiles * kSide;
+    copy_keys(runner, view.index, view.slots, view.points, sweep.first * kSide, count, keys);
+    runner.template add_rows<A>({keys, sizeof(int), view.slots * count, -1, dk->size(0)}, terms,
+                                *dk);
+  }
+}
+
+// As many parts as keep the device busy, with equally many tiles each.
+template <typename Runner, typename Sweep>
+int64_t count_parts_of(const Runner& runner, const Sweep& sweep) {
+  const int64_t tiles = std::max<int64_t>(ceil_div(sweep.view.points, kSide), 1);
+  const int64_t most =
+      std::max<int64_t>(runner.teams(sweep) / std::max(sweep.tasks_per_part(), 1), 1);
+  return ceil_div(tiles, ceil_div(tiles, most));
+}
+
+template <typename T, Form form, typename Runner>
+void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>& dmix,
+                const std::optional<Tensor>& dline, bool is_of_drift) {
+  SumSweep<T, form> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
+  sweep.parts = count_parts_of(runner, sweep);
+  PartSums<Acc<T>, Runner::kOwnTarget> of_mix(runner, dmix, sweep.parts),
+      of_line(runner, dline, sweep.parts * kSide);
+  sweep.dmix = of_mix.table, sweep.dline = of_line.table;
+  runner.run(sweep, sweep.parts * sweep.tasks_per_part());
+  of_mix.finish(), of_line.finish();
+}
+
+template <typename T, Form form, typename Runner>
+void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) {
+  EncoderSweep<T, form> sweep{view};
+  sweep.parts = count_parts_of(runner, sweep);
+  const int chunks = Chunk::number(view.channels, kEncoderChunk);
+  PartSums<Acc<T>, Runner::kOwnTarget> of_hidden(runner, wanted[kHidden], sweep.parts * chunks),
+      of_encoder(runner, wanted[kEncoder], sweep.parts);
+  sweep.dhidden = of_hidden.table, sweep.dencoder = of_encoder.table;
+  runner.run(sweep, sweep.parts * sweep.tasks_per_part());
+  of_hidden.finish(), of_encoder.finish();
+}
+
+template <typename T, Form form, typename Runner>
+void run_form(Runner& runner, const View<T>& view, const Operands& wanted) {
+  if (wanted[kEdge]) {
+    const EdgeSweep<T, form> sweep{view, Table<T>(wanted[kEdge])};
+    runner.run(sweep, sweep.tasks());
+  }
+  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form>(runner, view, wanted);
+  if (wanted[kMix] || wanted[kAffine])
+    sweep_sums<T, form>(runner, view, wanted[kMix], wanted[kAffine], false);
+  if (wanted[kDrift]) sweep_sums<T, form>(runner, view, std::nullopt, wanted[kDrift], true);
+  if (wanted[kHidden] || wanted[kEncoder]) sweep_encoder<T, form>(runner, view, wanted);
+}
+
+template <typename T, typename Runner>
+void find_partials(const Params& x) {
+  Runner runner(*x.given[kKey]);
+  const View<T> view = make_view<T>(runner, x);
+  if (x.form == Form::relation) run_form<T, Form::relation>(runner, view, x.wanted);
+  if (x.form == Form::product) run_form<T, Form::product>(runner, view, x.wanted);
+  if (x.form == Form::weighted) run_form<T, Form::weighted>(runner, view, x.wanted);
+}
+
+}  // namespace
+}  // namespace pointattn::attention::relation

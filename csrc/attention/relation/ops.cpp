@@ -1,0 +1,115 @@
+#include "attention/relation/kernels.h"
+#include "core/checks.h"
+#include "core/library.h"
+
+namespace pointattn::attention::relation {
+namespace {
+
+using Optional = std::optional<Tensor>;
+
+constexpr const char* kNames[] = {"edge",   "q",     "k",      "offsets", "mix",
+                                  "affine", "drift", "hidden", "encoder"};
+constexpr int kMostAxes = 16;
+
+// Operands that are absent or of another rank are refused later, by their shapes.
+int64_t size_of(const Optional& tensor, int64_t axis) {
+  return tensor && axis < tensor->dim() ? tensor->size(axis) : 0;
+}
+
+void check_choices(const Checks& check, const Params& x, const std::vector<int64_t>& wanted) {
+  const auto has = [&](Operand operand) { return x.given[operand].has_value(); };
+  const auto uses = [&](Operand operand) {
+    return has(operand) || std::ranges::count(wanted, operand);
+  };
+  for (const int64_t i : wanted) {
+    const bool may_be_absent = i == kEdge || i == kQuery || i == kDrift;
+    if (i < 0 || i >= kOperands || i == kOffsets || !(may_be_absent || has(Operand(i))) ||
+        std::ranges::count(wanted, i) > 1) {
+      check.fail("wanted must list different operands that have derivatives, got ",
+                 describe(wanted));
+    }
+  }
+  if (has(kOffsets) != has(kHidden) || has(kHidden) != has(kEncoder)) {
+    check.fail("offsets, hidden and encoder must be given together");
+  }
+  if (uses(kEdge) && !has(kMix)) check.fail("edge needs mix, got None");
+  if (x.form != Form::relation && (uses(kAffine) || uses(kDrift))) {
+    check.fail("affine and drift belong to the form 'relation' alone");
+  }
+  if (x.axes > kMostAxes)
+    check.fail("offsets must have at most ", kMostAxes, " axes, got ", x.axes);
+}
+
+std::vector<Tensor> relation_partials(const Optional& edge, const Optional& q, const Tensor& k,
+                                      const Optional& offsets, const Optional& mix,
+                                      const Optional& affine, const Optional& drift,
+                                      const Optional& hidden, const Optional& encoder,
+                                      const Optional& index, const Optional& valid,
+                                      const std::string& form, bool skips_missing,
+                                      const std::vector<int64_t>& wanted) {
+  const Checks check("_relation_partials", "k", k);
+  if (form != "relation" && form != "product" && form != "weighted") {
+    check.fail("form must be 'relation', 'product' or 'weighted', got '", form, "'");
+  }
+  check.features("k", k, index ? Shape{"M", "C"} : Shape{"K", "N", "C"});
+  const Operands given{edge, q, k, offsets, mix, affine, drift, hidden, encoder};
+  Params x{form == "relation"  ? Form::relation
+           : form == "product" ? Form::product
+                               : Form::weighted,
+           given};
+  if (index) x.index = check.indices("index", *index, {"K", "N"}, nullptr, -1, k.size(0));
+  x.skips_missing = skips_missing;
+  x.slots = index.value_or(k).size(0), x.points = index.value_or(k).size(1);
+  x.channels = check.positive("the channels of k", k.size(k.dim() - 1));
+  x.groups = size_of(mix, 0), x.hidden = size_of(hidden, 0), x.axes = size_of(hidden, 1);
+  check_choices(check, x, wanted);
+  if (valid) {
+    check.shape("valid", *valid, {x.points}, "index");
+    if (valid->scalar_type() != ScalarType::Bool) {
+      check.fail("valid must be bool, got ", describe(valid->scalar_type()));
+    }
+    x.valid = as_contiguous(*valid);
+  }
+
+  const std::vector<int64_t> sizes[kOperands] = {{x.slots, x.points, x.groups},
+                                                 {x.points, x.channels},
+                                                 {k.sizes().begin(), k.sizes().end()},
+                                                 {x.slots, x.points, x.axes},
+                                                 {x.groups, x.channels},
+                                                 {2, x.channels},
+                                                 {2, x.channels},
+                                                 {x.hidden, x.axes},
+                                                 {x.channels, x.hidden}};
+  const ScalarType wide = acc_type(k), narrow = k.is_cpu() ? wide : k.scalar_type();
+  for (int i = 0; i < kOperands; ++i) {
+    if (!given[i]) continue;
+    const Shape shape(sizes[i].begin(), sizes[i].end());
+    const Tensor rows = i < kMix ? check.features(kNames[i], *given[i], shape)
+                                 : check.table(kNames[i], *given[i], shape);
+    x.given[i] = cast(rows.dim() == 3 ? as_contiguous(rows) : rows, i < kMix ? narrow : wide);
+  }
+  for (const int64_t i : wanted) {
+    x.wanted[i] = empty(k, sizes[i], i >= kMix || (i == kKey && index) ? wide : narrow);
+  }
+  on_target([&](auto target) { Kernels<target>::partials(x); });
+
+  std::vector<Tensor> results;
+  for (const int64_t i : wanted) {
+    const ScalarType usual = i < kMix ? k.scalar_type() : wide;
+    results.push_back(cast(*x.wanted[i], given[i] ? given[i]->scalar_type() : usual));
+  }
+  return results;
+}
+
+const Operator kOperators[] = {
+    {"_relation_partials(Tensor? edge, Tensor? q, Tensor k, Tensor? offsets, Tensor? mix,"
+     " Tensor? affine, Tensor? drift, Tensor? hidden, Tensor? encoder, Tensor? index,"
+     " Tensor? valid, str form, bool skips_missing, int[] wanted) -> Tensor[]",
+     TORCH_BOX(&relation_partials)},
+};
+
+}  // namespace
+
+POINTATTN_REGISTER(kOperators)
+
+}  // namespace pointattn::attention::relation

@@ -1,0 +1,264 @@
+// The terms of the form in kernels.h, for one slot of 16 points. Include a device's squares first.
+#pragma once
+
+#include "attention/relation/table.h"
+#include "primitives/device.h"
+
+namespace pointattn::attention::relation {
+namespace {
+
+// A matrix in squares, as `multiply` takes them.
+template <typename T>
+struct Weights {
+  const T* data = nullptr;
+  int rows = 0, across = 0;  // in elements, and in squares
+
+  // c += a * the square (i, j)
+  POINTATTN_TEAM void apply(Square<Acc<T>>& c, const Square<T>& a, int i, int j) const {
+    multiply(c, a, data + (int64_t{i} * across + j) * kArea, rows - i * kSide);
+  }
+};
+
+template <typename T>
+struct View {
+  using A = Acc<T>;
+
+  Table<T> edge, q, k, offsets;
+  Table<A> affine, drift;
+  Weights<T> to_hidden, to_channels, back_to_hidden;  // hidden^T, encoder^T and encoder
+  Weights<T> from_groups, to_groups;                  // mix and mix^T
+  IndexView index;
+  const bool* valid;
+  bool skips_missing;
+  int64_t slots, points;
+  int channels, groups, hidden;
+};
+
+// Some consecutive squares of an axis.
+struct Chunk {
+  int first, count;
+
+  // There are as few chunks as hold `most` squares at most, and they are about equal.
+  POINTATTN_HOST_DEVICE static int number(int size, int most) {
+    return (squares_for(size) + most - 1) / most;
+  }
+
+  POINTATTN_TEAM static Chunk of(int i, int size, int most) {
+    const int squares = squares_for(size), chunks = number(size, most);
+    const int first = i * squares / chunks;
+    return {first, (i + 1) * squares / chunks - first};
+  }
+
+  POINTATTN_TEAM int column(int f) const { return (first + f) * kSide; }
+};
+
+// Calls f with 0 to below `count`, in a loop that unrolls, so that f can index registers.
+template <int kMost, typename F>
+POINTATTN_TEAM void for_squares(int count, F f) {
+  POINTATTN_UNROLL
+  for (int i = 0; i < kMost; ++i) {
+    if (i < count) f(i);
+  }
+}
+
+template <typename F, typename A, typename... Others>
+POINTATTN_TEAM Square<A> map(F f, const Square<A>& first, const Others&... others) {
+  Square<A> result;
+  POINTATTN_UNROLL
+  for (int e = 0; e < kOwnElements; ++e) result.values[e] = f(first.values[e], others.values[e]...);
+  return result;
+}
+
+template <typename A>
+POINTATTN_TEAM Square<A> operator+(const Square<A>& a, const Square<A>& b) {
+  return map([](A x, A y) { return x + y; }, a, b);
+}
+
+template <typename A>
+POINTATTN_TEAM Square<A> operator-(const Square<A>& a, const Square<A>& b) {
+  return map([](A x, A y) { return x - y; }, a, b);
+}
+
+template <typename A>
+POINTATTN_TEAM Square<A> operator*(const Square<A>& a, const Square<A>& b) {
+  return map([](A x, A y) { return x * y; }, a, b);
+}
+
+// Both pass NaN on.
+template <typename A>
+POINTATTN_TEAM Square<A> rectified(const Square<A>& z) {
+  return map([](A x) { return x < 0 ? 0 : x; }, z);
+}
+
+template <typename A>
+POINTATTN_TEAM Square<A> where_positive(const Square<A>& z, const Square<A>& values) {
+  return map([](A x, A value) { return x <= 0 ? 0 : value; }, z, values);
+}
+
+// f(r) gives the row of a table that is the thread's r-th.
+template <typename F>
+POINTATTN_TEAM Picks pick(F f) {
+  Picks picks;
+  POINTATTN_UNROLL
+  for (int r = 0; r < kOwnRows; ++r) picks.rows[r] = f(r);
+  return picks;
+}
+
+// Zeros the rows that are not picked.
+template <typename A>
+POINTATTN_TEAM Square<A> only(const Picks& picks, Square<A> x) {
+  POINTATTN_UNROLL
+  for (int r = 0; r < kOwnRows; ++r) {
+    POINTATTN_UNROLL
+    for (int c = 0; c < kOwnElements / kOwnRows && picks.rows[r] < 0; ++c)
+      x.values[element_at(r, c)] = 0;
+  }
+  return x;
+}
+
+// The two rows of `affine` or `drift`, repeated for all points or the valid ones.
+template <typename A>
+struct Line {
+  Square<A> slope, intercept;
+
+  POINTATTN_TEAM Square<A> at(const Square<A>& x) const {
+    return map([](A a, A b, A c) { return a * b + c; }, slope, x, intercept);
+  }
+};
+
+// A tile of 16 points, and a chunk of at most kChunk squares of their channels.
+template <typename T, Form form, int kChunk>
+class Terms {
+ public:
+  using A = Acc<T>;
+
+  const Picks points, counted;  // the second without those that are not valid
+  Picks edges, keys;
+  Square<T> offsets;
+
+  POINTATTN_TEAM Terms(const View<T>& view, int64_t tile)
+      : points(pick([&](int r) {
+          const int64_t point = tile * kSide + own_row(r);
+          return point < view.points ? point : -1;
+        })),
+        counted(pick([&](int r) {
+          const int64_t point = points.rows[r];
+          return point >= 0 && view.valid && !view.valid[point] ? -1 : point;
+        })),
+        view_(view) {}
+
+  POINTATTN_TEAM Picks edges_of(int64_t slot) const {
+    const bool exists = slot < view_.slots;
+    return pick([&](int r) {
+      return points.rows[r] < 0 || !exists ? -1 : slot * view_.points + points.rows[r];
+    });
+  }
+
+  // It is asked a slot ahead, so that the index has arrived by the time of its use.
+  POINTATTN_TEAM Picks keys_of(int64_t slot) const {
+    const Picks own = edges_of(slot);
+    if (!view_.index.data) return own;
+    return pick([&](int r) { return own.rows[r] < 0 ? -1 : view_.index[own.rows[r]]; });
+  }
+
+  POINTATTN_TEAM void enter(int64_t slot, const Picks& its_keys) {
+    edges = edges_of(slot), keys = its_keys;
+    if (view_.offsets) offsets = read(view_.offsets, edges, 0);
+  }
+
+  // Those of `rows` whose edges have a weight.
+  POINTATTN_TEAM Picks weighed(const Picks& rows) const {
+    return pick([&](int r) { return view_.skips_missing && keys.rows[r] < 0 ? -1 : rows.rows[r]; });
+  }
+
+  POINTATTN_TEAM void read_queries(Chunk chunk) {
+    for_squares<kChunk>(chunk.count,
+                        [&](int f) { q_[f] = read(view_.q, points, chunk.column(f)); });
+  }
+
+  // Reads the keys and encodes the positions.
+  POINTATTN_TEAM void relate(Chunk chunk) {
+    for_squares<kChunk>(chunk.count,
+                        [&](int f) { k_[f] = read(view_.k, keys, chunk.column(f)), d_[f] = {}; });
+    for (int h = 0; h < squares_for(view_.hidden); ++h) {
+      const Square<T> active = narrowed<T>(rectified(hidden(h)));
+      for_squares<kChunk>(
+          chunk.count, [&](int f) { view_.to_channels.apply(d_[f], active, h, chunk.first + f); });
+    }
+  }
+
+  POINTATTN_TEAM void weigh(Chunk chunk) {
+    for_squares<kChunk>(chunk.count, [&](int f) { w_[f] = {}; });
+    for (int g = 0; g < squares_for(view_.edge.width); ++g) {
+      const Square<T> given = edge(g);
+      for_squares<kChunk>(
+          chunk.count, [&](int f) { view_.from_groups.apply(w_[f], given, g, chunk.first + f); });
+    }
+  }
+
+  POINTATTN_TEAM Square<T> edge(int g) const { return read(view_.edge, weighed(edges), g * kSide); }
+
+  // Before the ReLU.
+  POINTATTN_TEAM Square<A> hidden(int h) const {
+    Square<A> z = {};
+    view_.to_hidden.apply(z, offsets, 0, h);
+    return z;
+  }
+
+  POINTATTN_TEAM Line<A> affine(int column) const { return line(view_.affine, points, column); }
+  POINTATTN_TEAM Line<A> drift(int column) const { return line(view_.drift, counted, column); }
+  POINTATTN_TEAM Square<A> x(int f) const { return apart(f) + d_[f]; }
+
+  // What w multiplies.
+  POINTATTN_TEAM Square<A> value(int f, int column) const {
+    if (form == Form::product) return apart(f) * d_[f];
+    if (form == Form::weighted) return widened(q_[f]) * (widened(k_[f]) + d_[f]);
+    return view_.affine ? rectified(affine(column).at(x(f))) : x(f);
+  }
+
+  // The derivative by the argument of the ReLU.
+  POINTATTN_TEAM Square<A> gated(int f, const Line<A>& line) const {
+    return where_positive(line.at(x(f)), w_[f]);
+  }
+
+  POINTATTN_TEAM Square<A> by_key(int f, int column) const {
+    if (form == Form::product) return w_[f] * d_[f];
+    if (form == Form::weighted) return w_[f] * widened(q_[f]);
+    Square<A> sum = w_[f];
+    if (view_.affine) {
+      const Line<A> line = affine(column);
+      sum = line.slope * gated(f, line);
+    }
+    if (view_.drift) sum = sum + drift(column).at(x(f));
+    return sum;
+  }
+
+  POINTATTN_TEAM Square<A> by_position(int f, int column) const {
+    return form == Form::product ? w_[f] * apart(f) : by_key(f, column);
+  }
+
+  // For Form::weighted. In the others it is -by_key.
+  POINTATTN_TEAM Square<A> by_query(int f) const { return w_[f] * (widened(k_[f]) + d_[f]); }
+
+  // Whether by_key and by_position need relate().
+  POINTATTN_TEAM bool is_curved() const {
+    return form == Form::product || (form == Form::relation && (view_.affine || view_.drift));
+  }
+
+ private:
+  POINTATTN_TEAM Square<A> apart(int f) const { return widened(k_[f]) - widened(q_[f]); }
+
+  POINTATTN_TEAM static Line<A> line(const Table<A>& table, const Picks& rows, int column) {
+    const auto repeat = [&](int row) {
+      return read(table, pick([&](int r) { return rows.rows[r] < 0 ? -1 : row; }), column);
+    };
+    return {repeat(0), repeat(1)};
+  }
+
+  const View<T>& view_;
+  Square<T> q_[kChunk], k_[kChunk];
+  Square<A> d_[kChunk], w_[kChunk];
+};
+
+}  // namespace
+}  // namespace pointattn::attention::relation

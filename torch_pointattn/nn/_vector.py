@@ -1,0 +1,217 @@
+"""The vector attention of Point Transformer v1 and v2, with the originals' state dicts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_pointattn.nn._base import Layer
+from torch_pointattn.nn._edge_norm import FoldedLinear, Neighborhood, norm_relu_linear, widened
+from torch_pointattn.nn._norm import BatchNorm, Layers, PointNorm
+from torch_pointattn.ops._errors import call_as
+from torch_pointattn.ops._relation import Relation, changed, partials
+
+
+def _perceptron(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
+    first, last = FoldedLinear(inputs, hidden), FoldedLinear(hidden, outputs)
+    return nn.Sequential(first, norm(hidden), nn.ReLU(), last)
+
+
+def _encoding(layers: Any, near: Neighborhood, like: Tensor) -> tuple[Relation, Tensor]:
+    """Return the operands that apply a ``_perceptron`` to the offsets, and apart its last bias."""
+    first, norm, _, last = layers
+    hidden = near.fold(first, norm.norm if isinstance(norm, PointNorm) else norm)
+    offsets, encoder = near.offsets.to(like.dtype), widened(last.weight)
+    x = Relation(
+        offsets=offsets, hidden=hidden, encoder=encoder, index_=near.keys, valid=near.valid
+    )
+    return x, widened(last.bias)
+
+
+def _weights(logits: Tensor, shift: Tensor, norm: Any, last: Any, near: Neighborhood) -> Tensor:
+    """Return ``softmax(last(relu(norm(logits + shift))))`` over the slots."""
+    weight = last.weight + 0 * last.bias[:, None]  # The softmax cancels the bias.
+    return norm_relu_linear(
+        Relation(k=logits, valid=near.valid), shift, norm, weight, near.edges
+    ).softmax(0)
+
+
+class _VectorAttention(Layer):
+    in_channels: int
+
+    def forward(self, feat: Tensor, xyz: Tensor, index: Tensor | Neighborhood) -> Tensor:
+        """Take ``(N, C)`` features, ``(N, 3)`` points and the ``(N, K)`` index of ``knn``."""
+        self._check("feat", feat, ("N", self.in_channels), feat)
+        if not isinstance(index, Neighborhood):  # A model's layers share one.
+            self._check("xyz", xyz, (feat.shape[0], 3), feat)
+            self._check("index", index, (feat.shape[0], "K"), feat)
+            index = call_as(
+                type(self).__name__, {"x": "xyz", "idx": "index"}, Neighborhood.of, xyz, index
+            )
+        q, k, v = self._project(feat, index.valid)
+        with torch.autocast(feat.device.type, enabled=False):
+            return self._attend(q, k, v, index)
+
+    def _project(self, feat: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
+        raise NotImplementedError
+
+
+class PointTransformerLayer(_VectorAttention):
+    """The vector attention of Point Transformer v1, which stores no C floats for an edge.
+
+    With ``d = linear_p(xyz[j] - xyz[i])`` and ``w = softmax_j(linear_w(k[j] - q[i] + d))``, point i
+    gets ``sum_j w[c % G] * (v[j] + d)[c]`` in channel c. BatchNorm takes its training statistics
+    over all N * K slots. As in Pointcept, a slot of -1 takes part with zeros for its key, its value
+    and its offset.
+
+    Args:
+        in_planes: the channels of the features.
+        out_planes: those of the result.
+        share_planes: how many channels share one of the G weights.
+
+    Example:
+        >>> xyz, index = torch.rand(100, 3), torch.randint(100, (100, 16))
+        >>> PointTransformerLayer(6, 32)(torch.randn(100, 6), xyz, index).shape
+        torch.Size([100, 32])
+    """
+
+    def __init__(self, in_planes: int, out_planes: int, share_planes: int = 8) -> None:
+        super().__init__()
+        self._require_positive(
+            in_planes=in_planes, out_planes=out_planes, share_planes=share_planes
+        )
+        fits = out_planes % share_planes == 0
+        self._require(
+            fits, f"share_planes must divide the {out_planes} channels, got {share_planes}"
+        )
+        self.in_channels, self.groups = in_planes, out_planes // share_planes
+        self.linear_q, self.linear_k, self.linear_v = (
+            nn.Linear(in_planes, out_planes) for _ in range(3)
+        )
+        self.linear_p = _perceptron(3, 3, out_planes, BatchNorm)
+        weigher = _perceptron(out_planes, self.groups, self.groups, BatchNorm)
+        self.linear_w = nn.Sequential(BatchNorm(out_planes), nn.ReLU(), *weigher)
+
+    def _project(self, feat: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return self.linear_q(feat), self.linear_k(feat), self.linear_v(feat)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
+        layers: Any = self.linear_w
+        first_norm, _, first, second_norm, _, second = layers
+        x, bias = _encoding(self.linear_p, near, q)
+        shift = bias
+        if first_norm.training and q.element_size() > 2:  # Half types have lost more already.
+            centre = (k - q).detach().sum(0) / torch.sym_max(q.shape[0], 1)
+            q, shift = q + centre, bias + centre
+        logits = norm_relu_linear(changed(x, q=q, k=k), shift, first_norm, first.weight, near.edges)
+        weights = _weights(logits, widened(first.bias), second_norm, second, near)
+        shares = torch.eye(self.groups, dtype=bias.dtype, device=q.device).repeat(
+            1, v.shape[1] // self.groups
+        )
+        out = partials(changed(x, edge=weights, k=v, mix=shares, form="weighted"), "q")[0]
+        return out + (bias if near.keys.shape[0] else 0 * bias).to(
+            out.dtype
+        )  # The weights sum to 1.
+
+
+class _GroupedLinear(nn.Module):
+    """A factor for each channel, and a sum in each group."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(1, channels)), None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+
+
+class GroupedVectorAttention(_VectorAttention):
+    """The vector attention of Point Transformer v2, which stores no C floats for an edge.
+
+    With ``d`` and ``m`` from perceptrons of ``xyz[j] - xyz[i]``, and
+    ``w = softmax_j(weight_encoding((k[j] - q[i]) * m + d))``, point i gets
+    ``sum_j w[c // (C / G)] * (v[j] + d)[c]`` in channel c. BatchNorm takes its training statistics
+    over all N * K slots. As in Pointcept, a slot of -1 enters those and the softmax with zeros for
+    its key and its offset, and then loses its weight.
+
+    Args:
+        embed_channels: C.
+        groups: G, which divides C.
+        pe_multiplier: whether there is an ``m``, as in PT-v2m1.
+        pe_bias: whether there is a ``d``.
+        grouped_linear: whether ``weight_encoding`` begins within each group, as in PT-v2m1.
+        qkv_bias: whether the three projections have biases.
+
+    Example:
+        >>> xyz, index = torch.rand(100, 3), torch.randint(100, (100, 16))
+        >>> GroupedVectorAttention(48, 6)(torch.randn(100, 48), xyz, index).shape
+        torch.Size([100, 48])
+    """
+
+    def __init__(
+        self,
+        embed_channels: int,
+        groups: int,
+        *,
+        pe_multiplier: bool = False,
+        pe_bias: bool = True,
+        grouped_linear: bool = False,
+        qkv_bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self._require_positive(embed_channels=embed_channels, groups=groups)
+        width = self.in_channels = embed_channels
+        self._require(width % groups == 0, f"groups must divide the {width} channels, got {groups}")
+        self.groups = groups
+        self.linear_q, self.linear_k = (
+            Layers(nn.Linear(width, width, qkv_bias), PointNorm(width), nn.ReLU()) for _ in range(2)
+        )
+        self.linear_v = nn.Linear(width, width, qkv_bias)
+        self.linear_p_multiplier, self.linear_p_bias = (
+            _perceptron(3, width, width, PointNorm) if wanted else None
+            for wanted in (pe_multiplier, pe_bias)
+        )
+        self.weight_encoding = _perceptron(width, groups, groups, PointNorm)
+        if grouped_linear:
+            self.weight_encoding[0] = _GroupedLinear(width)
+
+    def _project(self, feat: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return self.linear_q(feat, valid), self.linear_k(feat, valid), self.linear_v(feat)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
+        layers: Any = self.weight_encoding
+        first, norm, _, second = layers
+        mix = widened(first.weight)
+        same = torch.eye(self.groups, dtype=mix.dtype, device=mix.device)
+        shares = same.repeat_interleave(self.in_channels // self.groups, 1)
+        mix, shift = (
+            (mix * shares, torch.zeros_like(same[0]))
+            if first.bias is None
+            else (mix, widened(first.bias))
+        )
+
+        # The first layer is linear, so it can be applied to each term by itself: to q and k once
+        # for each point, and to the last layer of d.
+        x = narrow = Relation(index_=near.keys)
+        if self.linear_p_bias is not None:
+            x, bias = _encoding(self.linear_p_bias, near, q)
+            narrow, shift = changed(x, encoder=mix @ x.encoder), shift + (mix * bias).sum(1)
+            v = v + bias.to(v.dtype)
+        products, per_point = None, mix
+        if self.linear_p_multiplier is not None:
+            factors, factor = _encoding(self.linear_p_multiplier, near, q)
+            products = partials(changed(factors, q=q, k=k, mix=mix, form="product"), "edge")[0]
+            per_point = mix * factor
+        per_point = per_point.T.to(q.dtype)
+        logits = partials(changed(narrow, q=q @ per_point, k=k @ per_point, mix=same), "edge")[0]
+
+        weights = _weights(
+            logits if products is None else logits + products, shift, norm.norm, second, near
+        )
+        x = changed(x, edge=weights, k=v, mix=shares, form="weighted", skips_missing=True)
+        return partials(x, "q")[0]

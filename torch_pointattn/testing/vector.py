@@ -1,0 +1,44 @@
+"""The two layers of vector attention in stock PyTorch, with a tensor of C floats for each edge."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_pointattn.nn import GroupedVectorAttention
+from torch_pointattn.nn._norm import PointNorm
+
+
+def _on_edges(layers: Any, x: Tensor, groups: int) -> Tensor:
+    rows = x.flatten(0, 1)
+    for layer in layers:
+        layer = layer.norm if isinstance(layer, PointNorm) else layer
+        if isinstance(layer, nn.BatchNorm1d):
+            rows = nn.BatchNorm1d.forward(layer, rows)
+        elif isinstance(layer, (nn.Linear, nn.ReLU)):
+            rows = layer(rows)
+        else:
+            rows = (rows * layer.weight).unflatten(1, (groups, -1)).sum(2)
+    return rows.unflatten(0, x.shape[:2])
+
+
+def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
+    """Compute a layer from its q, k and v on."""
+    exists, groups = index[..., None] >= 0, layer.groups
+    offsets = ((xyz[index] - xyz[:, None]) * exists).to(layer.linear_v.weight.dtype)
+    relation, values = k[index] * exists - q[:, None], v[index] * exists
+    if not isinstance(layer, GroupedVectorAttention):
+        d = _on_edges(layer.linear_p, offsets, groups)
+        weights = _on_edges(layer.linear_w, relation + d, groups).softmax(1)
+        return ((values + d).unflatten(2, (-1, groups)) * weights[:, :, None]).sum(1).flatten(1)
+    if layer.linear_p_multiplier is not None:
+        relation = relation * _on_edges(layer.linear_p_multiplier, offsets, groups)
+    if layer.linear_p_bias is not None:
+        d = _on_edges(layer.linear_p_bias, offsets, groups)
+        relation, values = relation + d, values + d
+    weights = _on_edges(layer.weight_encoding, relation, groups).softmax(1) * exists
+    return (values.unflatten(2, (groups, -1)) * weights[..., None]).sum(1).flatten(1)
+
+
+def formula(layer: Any, feat: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
+    """Compute a whole layer."""
+    return attend(layer, *layer._project(feat, None), xyz, index)
