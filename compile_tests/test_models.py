@@ -60,8 +60,13 @@ def test_plain_compile_keeps_the_network_whole_and_gives_no_warning(name, device
     assert caplog.messages == []
 
 
-def test_compiled_replay(cuda):
-    model = random_model("PT-v3m1", cuda, **SHALLOW)
+@pytest.mark.parametrize("name", ["PT-v3m1", "v1", "v2"])
+def test_compiled_replay(name, cuda):
+    model = (
+        vector_model(name, 2, drop_path=0.3).to(cuda)
+        if name in VECTOR_MODELS
+        else random_model(name, cuda, **SHALLOW)
+    )
     plain, replayed = copy.deepcopy(model), pa.models.Replayed(model)
     for stance, sizes in (("default", (300, 90)), ("fail_on_recompile", (700, 5, 40))):
         with torch.compiler.set_stance(stance):

@@ -96,6 +96,11 @@ def keep_one_graph_under_ddp() -> None:
     torch._dynamo.config.optimize_ddp = False
 
 
+def room_for_many_compilations() -> Any:
+    """Return a context in which one function may be compiled for more than eight cases."""
+    return torch._dynamo.config.patch(recompile_limit=256)
+
+
 def pin_traced_floats() -> None:
     """Turn the float arguments of the call that Dynamo is tracing into guarded constants.
 

@@ -1,11 +1,13 @@
 """What Point Transformer v1 and v2 share: levels of points that know their nearest neighbours."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from torch_pointattn._torch_internals import map_tensors, may_vary, room_for_many_compilations
 from torch_pointattn.nn._edge_norm import Neighborhood, widened
 from torch_pointattn.nn._planned import Planned, pad_graph, pad_rows
 from torch_pointattn.ops._errors import call_as
@@ -38,6 +40,14 @@ class Level(NamedTuple):
         return interpolate(coarse, self.coarser, self.distance)
 
 
+def call_part(part: nn.Module, *args: Any) -> Tensor:
+    """Call a part of a network."""
+    return part(*args)
+
+
+Call = Callable[..., Tensor]
+
+
 class NeighborNetwork(Planned):
     """A U-Net whose plan is a list of ``Level``, the finest first."""
 
@@ -64,6 +74,26 @@ class NeighborNetwork(Planned):
 
     def _levels(self, xyz: Tensor, ptr: Tensor) -> list[Level]:
         raise NotImplementedError
+
+    def _run(self, feat: Tensor, plan: list[Level], call: Call = call_part) -> Tensor:
+        raise NotImplementedError
+
+    def _compiled_run(self) -> Callable[[Tensor, Any], Tensor]:
+        """Blocks of equal sizes share one compilation, which saves minutes."""
+        compiled = torch.compile(call_part, fullgraph=True, dynamic=False)
+
+        def call(part: nn.Module, *args: Any) -> Tensor:
+            for x in args:
+                if isinstance(x, Neighborhood):
+                    may_vary(x.keys, 1)
+                    may_vary(x.offsets, 1)
+                map_tensors(
+                    partial(may_vary, axis=0), x.valid if isinstance(x, Neighborhood) else x
+                )
+            with room_for_many_compilations():
+                return compiled(part, *args)
+
+        return partial(self._run, call=call)
 
     def _sizes(self, plan: list[Level]) -> list[int]:
         return [*(len(level.xyz) for level in plan), len(plan[0].ptr)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.models._neighbors import Level, NeighborNetwork
+from torch_pointattn.models._neighbors import Call, Level, NeighborNetwork, call_part
 from torch_pointattn.nn._edge_norm import Neighborhood
 from torch_pointattn.nn._norm import BatchNorm, Layers, apply_to_valid
 from torch_pointattn.nn._vector import PointTransformerLayer
@@ -148,7 +148,7 @@ class PointTransformerV1(NeighborNetwork):
             xyz, ptr = new_xyz, new_ptr
         return [*levels, Level(xyz, ptr, near, finer)]
 
-    def _run(self, feat: Tensor, plan: list[Level]) -> Tensor:
+    def _run(self, feat: Tensor, plan: list[Level], call: Call = call_part) -> Tensor:
         nears, skips = (
             [level.neighborhood(k) for level, k in zip(plan, self.neighbors, strict=True)],
             [],
@@ -156,14 +156,16 @@ class PointTransformerV1(NeighborNetwork):
         for s, level in enumerate(plan):
             stage: Any = getattr(self, f"enc{s + 1}")
             down, *blocks = stage
-            feat = down(feat, plan[s - 1], level)
+            feat = call(down, feat, plan[s - 1], level)
             for block in blocks:
-                feat = block(feat, level.xyz, nears[s])
+                feat = call(block, feat, level.xyz, nears[s])
             skips.append(feat)
         for s in reversed(range(len(plan))):
             up, block = getattr(self, f"dec{s + 1}")
             feat = (
-                up(feat, skips[s], plan[s + 1], plan[s]) if s + 1 < len(plan) else up(feat, plan[s])
+                call(up, feat, skips[s], plan[s + 1], plan[s])
+                if s + 1 < len(plan)
+                else call(up, feat, plan[s])
             )
-            feat = block(feat, plan[s].xyz, nears[s])
-        return self.cls(feat, plan[0].valid)
+            feat = call(block, feat, plan[s].xyz, nears[s])
+        return call(self.cls, feat, plan[0].valid)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.models._neighbors import Level, NeighborNetwork
+from torch_pointattn.models._neighbors import Call, Level, NeighborNetwork, call_part
 from torch_pointattn.nn._edge_norm import Neighborhood
 from torch_pointattn.nn._norm import Layers, PointNorm
-from torch_pointattn.nn._planned import drop_rows
+from torch_pointattn.nn._planned import kept_rows
 from torch_pointattn.nn._vector import GroupedVectorAttention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._partition import voxel_windows
@@ -47,19 +47,17 @@ def _dense(inputs: int, outputs: int, bias: bool = True) -> Layers:
 
 
 class _Block(nn.Module):
-    def __init__(self, stage: VectorStage, drop_path: float, attention: dict[str, bool]) -> None:
+    def __init__(self, stage: VectorStage, attention: dict[str, bool]) -> None:
         super().__init__()
         self.attn = GroupedVectorAttention(stage.channels, stage.groups, **attention)
         self.fc1, self.fc3 = (nn.Linear(stage.channels, stage.channels, False) for _ in range(2))
         self.norm1, self.norm2, self.norm3 = (PointNorm(stage.channels) for _ in range(3))
-        self.drop_path = drop_path
 
-    def forward(
-        self, feat: Tensor, xyz: Tensor, near: Neighborhood, draws: Tensor | None
-    ) -> Tensor:
+    def forward(self, feat: Tensor, xyz: Tensor, near: Neighborhood, kept: Tensor | None) -> Tensor:
         x = self.norm1(self.fc1(feat), near.valid).relu()
         x = self.norm2(self.attn(x, xyz, near), near.valid).relu()
-        return (feat + drop_rows(self.norm3(self.fc3(x), near.valid), self.drop_path, draws)).relu()
+        x = self.norm3(self.fc3(x), near.valid)
+        return (feat + (x if kept is None else x * kept.to(x.dtype))).relu()
 
 
 class _Blocks(nn.Module):
@@ -67,14 +65,17 @@ class _Blocks(nn.Module):
         self, stage: VectorStage, rates: Sequence[float], attention: dict[str, bool]
     ) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(_Block(stage, rate, attention) for rate in rates)
+        self.blocks, self.rates = nn.ModuleList(_Block(stage, attention) for _ in rates), (*rates,)
 
-    def forward(self, feat: Tensor, level: Level, near: Neighborhood, first: int) -> Tensor:
+    def forward(
+        self, feat: Tensor, level: Level, near: Neighborhood, first: int, call: Call
+    ) -> Tensor:
         """The level has had ``first`` blocks before these."""
         for i, block in enumerate(self.blocks):
-            feat = block(
-                feat, level.xyz, near, None if level.draws is None else level.draws[:, first + i]
+            kept = (
+                None if level.draws is None else kept_rows(self.rates[i], level.draws[:, first + i])
             )
+            feat = call(block, feat, level.xyz, near, kept)
         return feat
 
 
@@ -206,7 +207,7 @@ class PointTransformerV2(NeighborNetwork):
             xyz, ptr, finer = new_xyz, new_ptr, members
         return [*levels, Level(xyz, ptr, near, finer, None, None, draws)]
 
-    def _run(self, feat: Tensor, plan: list[Level]) -> Tensor:
+    def _run(self, feat: Tensor, plan: list[Level], call: Call = call_part) -> Tensor:
         nears: list[dict[int, Neighborhood]] = [{} for _ in plan]
         for s, level in enumerate(plan):
             for stage in self._stages_of(s):
@@ -216,14 +217,16 @@ class PointTransformerV2(NeighborNetwork):
         for s, level in enumerate(plan):
             parts: Any = self.enc_stages[s - 1] if s else self.patch_embed
             feat = (
-                parts["down"](feat, plan[s - 1], level) if s else parts["proj"](feat, level.valid)
+                call(parts["down"], feat, plan[s - 1], level)
+                if s
+                else call(parts["proj"], feat, level.valid)
             )
-            feat = parts["blocks"](feat, level, nears[s][self.encoder[s].neighbors], 0)
+            feat = parts["blocks"](feat, level, nears[s][self.encoder[s].neighbors], 0, call)
             skips.append(feat)
         for s in reversed(range(len(self.decoder))):
             parts = self.dec_stages[s]
-            feat = parts["up"](feat, skips[s], plan[s + 1], plan[s])
+            feat = call(parts["up"], feat, skips[s], plan[s + 1], plan[s])
             feat = parts["blocks"](
-                feat, plan[s], nears[s][self.decoder[s].neighbors], self.encoder[s].depth
+                feat, plan[s], nears[s][self.decoder[s].neighbors], self.encoder[s].depth, call
             )
-        return self.seg_head(feat, plan[0].valid)
+        return call(self.seg_head, feat, plan[0].valid)

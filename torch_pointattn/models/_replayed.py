@@ -130,7 +130,7 @@ class Replayed(nn.Module):
                     "would not call its own; wrap our model in a module of yours"
                 )
         self.model = model
-        self._run = torch.compile(model._run, fullgraph=True) if compiled else model._run
+        self._run = model._compiled_run() if compiled else model._run
         self._addresses: list[int] = []
         self._modes: dict[Any, dict[_Sizes, Recording]] = {}
         self._loan: Callable[[], _Loan | None] = lambda: None

@@ -1,6 +1,6 @@
 """Models that finish their geometry before they touch the features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,10 @@ class Planned(Layer):
         """Return a row for each row of ``feat``."""
         raise NotImplementedError
 
+    def _compiled_run(self) -> Callable[[Tensor, Any], Tensor]:
+        """Return ``_run`` under ``torch.compile``."""
+        return torch.compile(self._run, fullgraph=True)
+
     def _sizes(self, plan: Any) -> list[int]:
         """Return the counts that set the shapes of a plan. The first is that of the points."""
         raise NotImplementedError
@@ -65,8 +69,13 @@ def pad_graph(graph: Graph, rows: int, edges: int) -> Graph:
     return Graph(torch.cat([graph.ptr, ends]), pad_rows(graph.index, edges, -1), rel)
 
 
+def kept_rows(rate: float, draws: Tensor) -> Tensor:
+    """Return a column that is 0 where a uniform draw is below ``rate``, and has a mean of 1."""
+    return (draws[:, None] >= rate) / (1 - rate)
+
+
 def drop_rows(branch: Tensor, rate: float, draws: Tensor | None) -> Tensor:
-    """Zero the rows whose uniform draw is below ``rate``, and scale the others up to make good."""
-    if draws is None or rate == 0:
-        return branch
-    return branch * ((draws[:, None] >= rate) / (1 - rate)).to(branch.dtype)
+    """Apply ``kept_rows``, if there are draws."""
+    return (
+        branch if draws is None or rate == 0 else branch * kept_rows(rate, draws).to(branch.dtype)
+    )
