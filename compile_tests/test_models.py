@@ -68,7 +68,7 @@ def test_compiled_replay(name, cuda):
         else random_model(name, cuda, **SHALLOW)
     )
     plain, replayed = copy.deepcopy(model), pa.models.Replayed(model)
-    for stance, sizes in (("default", (300, 90)), ("fail_on_recompile", (700, 5, 40))):
+    for stance, sizes in (("default", (300, 90)), ("fail_on_recompile", (9000, 5, 40))):
         with torch.compiler.set_stance(stance):
             actual = step_of(replayed, model, sizes)
         assert_matches(actual, step_of(plain, plain, sizes), torch.float32)

@@ -96,9 +96,18 @@ def keep_one_graph_under_ddp() -> None:
     torch._dynamo.config.optimize_ddp = False
 
 
-def room_for_many_compilations() -> Any:
-    """Return a context in which one function may be compiled for more than eight cases."""
-    return torch._dynamo.config.patch(recompile_limit=256)
+def compile_for_all_sizes(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """Compile whole graphs that serve every size of the axes that ``may_vary``.
+
+    Inductor would compile again whenever a size crosses a threshold for fusing two reductions, and
+    Dynamo would give up after eight such cases. PyTorch 2.10 can only do without that fusion.
+    """
+    from torch._inductor import list_options
+
+    lax = "triton.mix_order_reduction_non_strict_mode"
+    options = {lax: True} if lax in list_options() else {"triton.mix_order_reduction": False}
+    compiled = torch.compile(function, fullgraph=True, options={**options}, **settings)
+    return torch._dynamo.config.patch(recompile_limit=256)(compiled)
 
 
 def pin_traced_floats() -> None:

@@ -1,10 +1,35 @@
-"""The APIs of five older extensions, as adapters over our operators.
+"""Other libraries' APIs, as adapters over our operators.
 
 Importing this package aliases nothing. ``install()`` makes the old import lines work in this
 process, and ``python -m torch_pointattn.compat enable`` in every one. See ``docs/migration.md``.
 """
 
-from torch_pointattn.compat import index_mul_2d, pointops, pointops2, rel_pos_cuda, sptr
+from torch_pointattn.compat import (
+    flash_attn,
+    index_mul_2d,
+    pointops,
+    pointops2,
+    rel_pos_cuda,
+    spconv,
+    sptr,
+    torch_cluster,
+    torch_points3d,
+    torch_points_kernels,
+    torch_scatter,
+)
 from torch_pointattn.compat._aliases import install
 
-__all__ = ["index_mul_2d", "install", "pointops", "pointops2", "rel_pos_cuda", "sptr"]
+__all__ = [
+    "flash_attn",
+    "index_mul_2d",
+    "install",
+    "pointops",
+    "pointops2",
+    "rel_pos_cuda",
+    "spconv",
+    "sptr",
+    "torch_cluster",
+    "torch_points3d",
+    "torch_points_kernels",
+    "torch_scatter",
+]

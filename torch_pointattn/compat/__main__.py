@@ -1,12 +1,16 @@
 """Make the old import lines work in every process of this Python environment, or undo that."""
 
 import argparse
+import ast
+import re
 import site
 import sys
 import sysconfig
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from torch_pointattn.compat import _aliases
+from torch_pointattn.compat._aliases import PACKAGES, packages_named
 
 _FILE = "torch_pointattn_compat.pth"
 
@@ -14,7 +18,7 @@ _FILE = "torch_pointattn_compat.pth"
 _LINE = (
     "import os, importlib.util as u; p = {path!a}; "
     "s = os.path.exists(p) and u.spec_from_file_location('_torch_pointattn_aliases', p); "
-    "m = s and u.module_from_spec(s); s and (s.loader.exec_module(m), m.install())\n"
+    "m = s and u.module_from_spec(s); s and (s.loader.exec_module(m), m.install({names}))\n"
 )
 
 
@@ -24,30 +28,69 @@ def _places() -> list[Path]:
     return [Path(folder, _FILE) for folder in (sysconfig.get_path("purelib"), *own)]
 
 
-def _enable(for_user: bool) -> None:
-    if for_user and not site.ENABLE_USER_SITE:
-        raise SystemExit("torch_pointattn: this environment ignores the user's folder; drop --user")
-    place = _places()[for_user]
-    place.parent.mkdir(parents=True, exist_ok=True)
-    place.write_text(_LINE.format(path=str(Path(_aliases.__file__).resolve())))
+def _read(place: Path) -> list[str]:
+    match = place.exists() and re.search(r"m\.install\((.*)\)\)$", place.read_text())
+    return packages_named(ast.literal_eval(f"[{match[1]}]")) if match else []
+
+
+def _write(place: Path, packages: list[str]) -> None:
+    if packages:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        path, names = str(Path(_aliases.__file__).resolve()), ", ".join(map(repr, packages))
+        place.write_text(_LINE.format(path=path, names=names))
+    elif place.exists():
+        place.unlink()
+
+
+def _installed(name: str) -> str:
+    """Find a module on the path, without running its parents."""
+    folders = None
+    for part in name.split("."):
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return "nothing"
+        folders = [*(spec.submodule_search_locations or ())]
+    return spec.origin or str(folders)
+
+
+def _print_names() -> None:
+    enabled = {package for place in _places() for package in _read(place)}
+    for package, aliases in PACKAGES.items():
+        for name, ours in aliases.items():
+            target = f"torch_pointattn.compat.{ours}" if package in enabled else _installed(name)
+            print(f"  {name:38} -> {target}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_pointattn.compat", description=__doc__)
     parser.add_argument("action", choices=["enable", "disable", "status"])
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"all, or any of {', '.join(PACKAGES)} (default: enable the first five, disable all)",
+    )
     parser.add_argument("--user", action="store_true", help="enable in the user's site-packages")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
+    if options.action == "status" and options.names:
+        parser.error("status lists every name, and takes none")
+    if options.action == "enable" and options.user and not site.ENABLE_USER_SITE:
+        raise SystemExit("torch_pointattn: this environment ignores the user's folder; drop --user")
     try:
         if options.action == "enable":
-            _enable(options.user)
-        for place in _places():
-            if options.action == "disable" and place.exists():
-                place.unlink()
+            place = _places()[options.user]
+            _write(place, packages_named([*_read(place), *packages_named(options.names)]))
+        for place in _places() if options.action == "disable" else ():
+            dropped = packages_named(options.names or ["all"])
+            _write(place, [package for package in _read(place) if package not in dropped])
+    except ValueError as error:
+        parser.error(str(error))
     except OSError as error:
         remedy = "; try --user" if options.action == "enable" and not options.user else ""
         sys.exit(f"torch_pointattn: cannot change {error.filename}: {error.strerror}{remedy}")
     found = [str(place) for place in _places() if place.exists()]
     print(f"enabled by {' and '.join(found)}" if found else "disabled")
+    if options.action == "status":
+        _print_names()
 
 
 if __name__ == "__main__":

@@ -73,6 +73,16 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def refuse_options(caller: str, **options: tuple[Any, Any]) -> None:
+    """Check arguments that we serve with one value alone. Each is ``(given, served)``."""
+    for name, (given, served) in options.items():
+        if isinstance(given, Tensor) or given != served:
+            found = "a tensor" if isinstance(given, Tensor) else repr(given)
+            raise NotImplementedError(
+                f"{caller}: torch_pointattn serves only {name}={served!r}, got {found}"
+            )
+
+
 def with_apply(name: str, function: Callable[..., Any]) -> Any:
     """Return what stands in for an extension's ``autograd.Function``: a class with ``apply``."""
     members = {"apply": staticmethod(function), "__module__": function.__module__}

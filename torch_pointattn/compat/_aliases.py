@@ -5,28 +5,71 @@ PyTorch is loaded only with the first old name.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _PACKAGE = "torch_pointattn.compat"
+_UNSERVED = "is not served by torch_pointattn's stand-in; see its docs/migration.md"
 
-ALIASES = {
-    "pointops": "pointops",
-    "pointops2": "pointops2",
-    "lib.pointops2.functions": "pointops2",
-    "pointops2_cuda": "pointops2.pointops2_cuda",
-    "sptr": "sptr",
-    "third_party.SparseTransformer.sptr": "sptr",
-    "apex.contrib.index_mul_2d": "index_mul_2d",
-    "fused_index_mul_2d": "index_mul_2d.fused_index_mul_2d",
-    "rel_pos_cuda": "rel_pos_cuda",
-    "cuda_implementation": "rel_pos_cuda",
+# The packages that can be served. In each, an old name leads to one of our modules.
+PACKAGES = {
+    "pointops": {"pointops": "pointops"},
+    "pointops2": {
+        "pointops2": "pointops2",
+        "pointops2.functions": "pointops2",
+        "lib.pointops2.functions": "pointops2",
+        "pointops2_cuda": "pointops2.pointops2_cuda",
+    },
+    "sptr": {"sptr": "sptr", "third_party.SparseTransformer.sptr": "sptr"},
+    "index_mul_2d": {
+        "apex.contrib.index_mul_2d": "index_mul_2d",
+        "fused_index_mul_2d": "index_mul_2d.fused_index_mul_2d",
+    },
+    "rel_pos_cuda": {"rel_pos_cuda": "rel_pos_cuda", "cuda_implementation": "rel_pos_cuda"},
+    "lib.pointops": {"lib.pointops.functions": "pointops2"},
+    "libs.pointops": {"libs.pointops.functions": "pointops"},
+    "spconv": {"spconv": "spconv"},
+    "torch_scatter": {"torch_scatter": "torch_scatter"},
+    "torch_cluster": {"torch_cluster": "torch_cluster"},
+    "flash_attn": {"flash_attn": "flash_attn"},
+    "torch_points_kernels": {"torch_points_kernels": "torch_points_kernels"},
+    "torch_points3d": {
+        "torch_points3d.modules.KPConv.kernels": "torch_points3d.kernels",
+        "torch_points3d.core.common_modules": "torch_points3d.common_modules",
+    },
 }
+_USUAL = [*PACKAGES][:5]
 
-# The extension's own folder, whose __init__.py may ask for the binary.
-_UNBUILT = "lib.pointops2"
+ALIASES: dict[str, str] = {}  # those that are served
+
+# The extensions' own folders, whose __init__.py may ask for the binary.
+_UNBUILT = ("lib.pointops2", "lib.pointops", "libs.pointops")
+
+
+def packages_named(names: Sequence[str]) -> list[str]:
+    """Return the keys of ``PACKAGES`` that these names mean. An old name means its package too."""
+    found = set() if names else {*_USUAL}
+    for name in names:
+        meant = {
+            package
+            for package, aliases in PACKAGES.items()
+            if name in ("all", package, *aliases) or name.startswith(f"{package}.")
+        }
+        if not meant:
+            raise ValueError(f"a name must be all or one of {', '.join(PACKAGES)}, got {name!r}")
+        found |= meant
+    return [package for package in PACKAGES if package in found]
+
+
+def unserved(module: str) -> Callable[[str], object]:
+    """Return the ``__getattr__`` of a module that stands in for a part of a package."""
+
+    def refuse(attribute: str) -> object:
+        raise AttributeError(f"{module.removeprefix(f'{_PACKAGE}.')}.{attribute} {_UNSERVED}")
+
+    return refuse
 
 
 def _is_ours(finder: object) -> bool:
@@ -36,7 +79,8 @@ def _is_ours(finder: object) -> bool:
 
 def _is_served(name: str) -> bool:
     """Tell whether an imported name leads to another module than it would without us."""
-    return name == _UNBUILT or getattr(sys.modules.get(name), "__name__", name) != name
+    is_unbuilt = name in _UNBUILT and f"{name}.functions" in ALIASES
+    return is_unbuilt or getattr(sys.modules.get(name), "__name__", name) != name
 
 
 def _hidden_spec(name: str) -> ModuleSpec | None:
@@ -72,7 +116,8 @@ def _is_wanted(parent: str) -> bool:
 class _Fallback:
     """A module's ``__getattr__``. It takes what the module lacks from those that it hides."""
 
-    def __init__(self) -> None:
+    def __init__(self, refuse: Callable[[str], object] | None) -> None:
+        self.refuse = refuse
         self.hidden: dict[str, ModuleType | None] = {}  # by name; each runs when first asked
 
     def __call__(self, attribute: str) -> object:
@@ -82,6 +127,8 @@ class _Fallback:
             is_plain = not attribute.startswith("__") or attribute == "__version__"
             if is_plain and hasattr(module := self.hidden[name] or self._run(name), attribute):
                 return getattr(module, attribute)
+        if self.refuse:
+            return self.refuse(attribute)
         raise AttributeError(f"module {next(iter(self.hidden))!r} has no attribute {attribute!r}")
 
     def _run(self, name: str) -> ModuleType:
@@ -100,10 +147,17 @@ class _Fallback:
         return module
 
 
+def _refuse_import(name: str) -> None:
+    """Say why a part of a package is missing, if we serve only some of that package."""
+    getter = vars(sys.modules[name.rpartition(".")[0]]).get("__getattr__")
+    if getattr(getter, "refuse", getter) and _hidden_spec(name) is None:
+        raise ModuleNotFoundError(f"{name.removeprefix(f'{_PACKAGE}.')} {_UNSERVED}")
+
+
 class _Finder:
     """Finds the aliases, empty stand-ins for their missing parents, and what they would hide."""
 
-    serves = _PACKAGE
+    serves, aliases = _PACKAGE, ALIASES
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -113,13 +167,30 @@ class _Finder:
             return ModuleSpec(name, self, origin=f"{_PACKAGE}.{ALIASES[name]}")  # type: ignore[arg-type]
         if not any(alias.startswith(f"{name}.") for alias in ALIASES):
             is_below_alias = any(name.startswith(f"{alias}.") for alias in ALIASES)
-            return _hidden_spec(name) if is_below_alias and _is_served(parent) else None
+            spec = _hidden_spec(name) if is_below_alias and _is_served(parent) else None
+            if spec is None and (is_below_alias or parent.startswith(f"{_PACKAGE}.")):
+                _refuse_import(name)
+            return spec
         real = _hidden_spec(name)
-        if (real and name != _UNBUILT) or not (real or _is_wanted(name)):
+        if (real and name not in _UNBUILT) or not (real or _is_wanted(name)):
             return real
         stand_in = ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         stand_in.submodule_search_locations = _folders(real)
         return stand_in
+
+    def find_distributions(self, context: object) -> Iterator[object]:
+        """List ``flash_attn`` under a name of ours. transformers fails on a module without one."""
+        from importlib.metadata import Distribution
+
+        name = "torch_pointattn_stand_ins"
+        files = {"METADATA": f"Name: {name}\nVersion: 0\n", "top_level.txt": "flash_attn"}
+        is_meant = getattr(context, "name", None) in (None, name)
+        if "flash_attn" in ALIASES and is_meant and getattr(context, "path", None) is sys.path:
+            methods = {"read_text": staticmethod(files.get), "locate_file": lambda _, path: path}
+            yield type("StandIns", (Distribution,), methods)()
+
+    def invalidate_caches(self) -> None:
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -133,20 +204,31 @@ class _Finder:
             sys.modules.update(served)
         for old_name, target in served.items():
             if _is_served(old_name) and _hidden_spec(old_name) is not None:
-                vars(target).setdefault("__getattr__", _Fallback()).hidden[old_name] = None
+                getter = vars(target).get("__getattr__")
+                fallback = getter if hasattr(getter, "hidden") else _Fallback(getter)
+                vars(target)["__getattr__"] = fallback
+                vars(fallback)["hidden"][old_name] = None
 
 
 def _family(name: str) -> list[str]:
     return [known for known in list(sys.modules) if f"{known}.".startswith(f"{name}.")]
 
 
-def install() -> None:
-    """Make ``import pointops`` and the other old lines lead here, from now on and in this process.
+def install(*names: str) -> None:
+    """Make the import lines of these packages lead here, from now on and in this process.
 
-    They then win over an installed extension, and over its source folder, which still supply any
-    module or attribute that we lack. All else of ``apex`` and ``lib`` stays as it is. Calling this
-    again changes nothing.
+    They then win over an installed package, and over its source folder, which still supply any
+    module or attribute that we lack. All else of ``apex`` and ``lib`` stays as it is. A further
+    call can add packages.
+
+    Args:
+        names: such as ``"spconv"``, or ``"all"``. Without one, they are ``pointops``,
+            ``pointops2``, ``sptr``, ``index_mul_2d`` and ``rel_pos_cuda``.
     """
+    for package in packages_named(names):
+        ALIASES.update(PACKAGES[package])
+    for finder in filter(_is_ours, sys.meta_path):
+        ALIASES.update(getattr(finder, "aliases", {}))
     sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if not _is_ours(finder))]
     for alias in ALIASES:
         if getattr(sys.modules.get(alias), "__name__", "").startswith(_PACKAGE):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn._torch_internals import map_tensors, may_vary, room_for_many_compilations
+from torch_pointattn._torch_internals import compile_for_all_sizes, map_tensors, may_vary
 from torch_pointattn.nn._edge_norm import Neighborhood, widened
 from torch_pointattn.nn._planned import Planned, pad_graph, pad_rows
 from torch_pointattn.ops._errors import call_as
@@ -80,7 +80,7 @@ class NeighborNetwork(Planned):
 
     def _compiled_run(self) -> Callable[[Tensor, Any], Tensor]:
         """Blocks of equal sizes share one compilation, which saves minutes."""
-        compiled = torch.compile(call_part, fullgraph=True, dynamic=False)
+        compiled = compile_for_all_sizes(call_part, dynamic=False)
 
         def call(part: nn.Module, *args: Any) -> Tensor:
             for x in args:
@@ -90,8 +90,7 @@ class NeighborNetwork(Planned):
                 map_tensors(
                     partial(may_vary, axis=0), x.valid if isinstance(x, Neighborhood) else x
                 )
-            with room_for_many_compilations():
-                return compiled(part, *args)
+            return compiled(part, *args)
 
         return partial(self._run, call=call)
 

@@ -11,6 +11,13 @@ from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._kernel_map import KernelMap, Size, strided_map, submanifold_map, triples
 
 
+def draw_conv_parameters(weight: Tensor, bias: Tensor | None) -> None:
+    """Draw them uniformly, within the inverse root of an output's inputs."""
+    bound = math.prod(weight.shape[1:]) ** -0.5
+    for parameter in (weight,) if bias is None else (weight, bias):
+        nn.init.uniform_(parameter, -bound, bound)
+
+
 class _Conv(Layer):
     _is_strided, _is_transposed = True, False
 
@@ -31,9 +38,7 @@ class _Conv(Layer):
 
     def reset_parameters(self) -> None:
         """Draw the parameters as ``Conv3d`` does."""
-        bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        draw_conv_parameters(self.weight, self.bias)
 
     def extra_repr(self) -> str:
         sizes = {"kernel_size": self.kernel_size, **self._settings}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn._torch_internals import compile_for_all_sizes
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.ops._graph import Graph
 
@@ -45,7 +46,7 @@ class Planned(Layer):
 
     def _compiled_run(self) -> Callable[[Tensor, Any], Tensor]:
         """Return ``_run`` under ``torch.compile``."""
-        return torch.compile(self._run, fullgraph=True)
+        return compile_for_all_sizes(self._run)
 
     def _sizes(self, plan: Any) -> list[int]:
         """Return the counts that set the shapes of a plan. The first is that of the points."""

@@ -19,13 +19,13 @@ struct Unpacked {
   int64_t end;  // of its packed elements
 };
 
-// Packs the weights, and checks the index.
+// Packs the weights and the lines, and checks the index.
 template <typename T, Target target>
 View<T> make_view(Device<target>& device, const Params& x) {
   using A = Acc<T>;
   const Operands& given = x.given;
-  View<T> view{Table<T>(given[kEdge]),    Table<T>(given[kQuery]),  Table<T>(given[kKey]),
-               Table<T>(given[kOffsets]), Table<A>(given[kAffine]), Table<A>(given[kDrift])};
+  View<T> view{Table<T>(given[kEdge]), Table<T>(given[kQuery]), Table<T>(given[kKey]),
+               Table<T>(given[kOffsets])};
   view.index = x.index ? x.index->view : IndexView{};
   view.valid = x.valid ? input_data<bool>(*x.valid) : nullptr;
   view.skips_missing = x.skips_missing, view.slots = x.slots, view.points = x.points;
@@ -50,10 +50,22 @@ View<T> make_view(Device<target>& device, const Params& x) {
     std::get<0>(list[m]) = {packed + (m ? sources[m - 1].end : 0), sources[m].rows,
                             squares_for(sources[m].columns)};
   }
+  const int channels = x.channels, line_size = 2 * kSide * squares_for(channels);
+  const A* const affine = given[kAffine] ? input_data<A>(*given[kAffine]) : nullptr;
+  const A* const drift = given[kDrift] ? input_data<A>(*given[kDrift]) : nullptr;
+  A* const lines = device.template allocate<A>(2 * line_size);
+  view.affine = affine ? lines : nullptr, view.drift = drift ? lines + line_size : nullptr;
   const IndexView index = view.index;
   const int64_t asserted = target == Target::cuda ? index.size : 0;
-  device.for_each(std::max(size, asserted), [=] POINTATTN_KERNEL(int64_t i) {
+  device.for_each(std::max({size, asserted, int64_t{line_size}}), [=] POINTATTN_KERNEL(int64_t i) {
+    if (i < line_size) {
+      const int channel = i / (2 * kSide) * kSide + i % kSide,
+                at = i / kSide % 2 * channels + channel;
+      lines[i] = affine && channel < channels ? affine[at] : 0;
+      lines[line_size + i] = drift && channel < channels ? drift[at] : 0;
+    }
     if (i < asserted) Device<target>::expect(index.allows(index[i]));
+    if (i >= size) return;
     int64_t begin = 0;
     for (const Unpacked<A>& source : sources) {
       if (i >= begin && i < source.end) {
@@ -120,12 +132,12 @@ void copy_keys(Device<target>& device, IndexView index, int64_t slots, int64_t p
   });
 }
 
-template <typename T, Form form, typename Runner>
+template <typename T, Form form, bool kIsNarrow, typename Runner>
 void sweep_rows(Runner& runner, const View<T>& view, const Operands& wanted) {
   using A = Acc<T>;
   const int64_t tiles = ceil_div(view.points, kSide);
   const std::optional<Tensor>& dk = wanted[kKey];
-  RowSweep<T, form> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
+  RowSweep<T, form, kIsNarrow> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
   const bool scatters = dk && dk->dim() == 2;
   if (scatters) runner.clear(*dk);
   const int64_t slab = std::min(runner.slab(view), tiles);
@@ -156,10 +168,10 @@ int64_t count_parts_of(const Runner& runner, const Sweep& sweep) {
   return ceil_div(tiles, ceil_div(tiles, most));
 }
 
-template <typename T, Form form, typename Runner>
+template <typename T, Form form, bool kIsNarrow, typename Runner>
 void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>& dmix,
                 const std::optional<Tensor>& dline, bool is_of_drift) {
-  SumSweep<T, form> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
+  SumSweep<T, form, kIsNarrow> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
   sweep.parts = count_parts_of(runner, sweep);
   PartSums<Acc<T>, Runner::kOwnTarget> of_mix(runner, dmix, sweep.parts),
       of_line(runner, dline, sweep.parts * kSide);
@@ -168,11 +180,11 @@ void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>
   of_mix.finish(), of_line.finish();
 }
 
-template <typename T, Form form, typename Runner>
+template <typename T, Form form, bool kIsNarrow, typename Runner>
 void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) {
-  EncoderSweep<T, form> sweep{view};
+  EncoderSweep<T, form, kIsNarrow> sweep{view};
   sweep.parts = count_parts_of(runner, sweep);
-  const int chunks = Chunk::number(view.channels, kEncoderChunk);
+  const int chunks = Chunk::number(view.channels, sweep.kChunk);
   PartSums<Acc<T>, Runner::kOwnTarget> of_hidden(runner, wanted[kHidden], sweep.parts * chunks),
       of_encoder(runner, wanted[kEncoder], sweep.parts);
   sweep.dhidden = of_hidden.table, sweep.dencoder = of_encoder.table;
@@ -180,26 +192,34 @@ void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) 
   of_hidden.finish(), of_encoder.finish();
 }
 
-template <typename T, Form form, typename Runner>
+template <typename T, Form form, bool kIsNarrow, typename Runner>
 void run_form(Runner& runner, const View<T>& view, const Operands& wanted) {
   if (wanted[kEdge]) {
-    const EdgeSweep<T, form> sweep{view, Table<T>(wanted[kEdge])};
+    EdgeSweep<T, form, kIsNarrow> sweep{view, Table<T>(wanted[kEdge]), squares_for(view.points), 1};
+    sweep.span =
+        std::clamp<int64_t>(sweep.tasks() / (4 * runner.teams(sweep)), 1, std::max(view.slots, 1));
     runner.run(sweep, sweep.tasks());
   }
-  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form>(runner, view, wanted);
+  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form, kIsNarrow>(runner, view, wanted);
   if (wanted[kMix] || wanted[kAffine])
-    sweep_sums<T, form>(runner, view, wanted[kMix], wanted[kAffine], false);
-  if (wanted[kDrift]) sweep_sums<T, form>(runner, view, std::nullopt, wanted[kDrift], true);
-  if (wanted[kHidden] || wanted[kEncoder]) sweep_encoder<T, form>(runner, view, wanted);
+    sweep_sums<T, form, kIsNarrow>(runner, view, wanted[kMix], wanted[kAffine], false);
+  if (wanted[kDrift])
+    sweep_sums<T, form, kIsNarrow>(runner, view, std::nullopt, wanted[kDrift], true);
+  if (wanted[kHidden] || wanted[kEncoder]) sweep_encoder<T, form, kIsNarrow>(runner, view, wanted);
 }
 
 template <typename T, typename Runner>
 void find_partials(const Params& x) {
   Runner runner(*x.given[kKey]);
   const View<T> view = make_view<T>(runner, x);
-  if (x.form == Form::relation) run_form<T, Form::relation>(runner, view, x.wanted);
-  if (x.form == Form::product) run_form<T, Form::product>(runner, view, x.wanted);
-  if (x.form == Form::weighted) run_form<T, Form::weighted>(runner, view, x.wanted);
+  if constexpr (sizeof(T) == 2) {
+    if (x.form == Form::relation && x.channels <= kSide && x.groups <= kSide) {
+      return run_form<T, Form::relation, true>(runner, view, x.wanted);
+    }
+  }
+  if (x.form == Form::relation) run_form<T, Form::relation, false>(runner, view, x.wanted);
+  if (x.form == Form::product) run_form<T, Form::product, false>(runner, view, x.wanted);
+  if (x.form == Form::weighted) run_form<T, Form::weighted, false>(runner, view, x.wanted);
 }
 
 }  // namespace

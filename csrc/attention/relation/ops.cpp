@@ -62,6 +62,9 @@ std::vector<Tensor> relation_partials(const Optional& edge, const Optional& q, c
   x.slots = index.value_or(k).size(0), x.points = index.value_or(k).size(1);
   x.channels = check.positive("the channels of k", k.size(k.dim() - 1));
   x.groups = size_of(mix, 0), x.hidden = size_of(hidden, 0), x.axes = size_of(hidden, 1);
+  check.count("the number of edges",
+              std::max<int64_t>(x.slots, 1) * (x.points + 16));  // in whole tiles
+  check.count("the rows of k", k.size(0));
   check_choices(check, x, wanted);
   if (valid) {
     check.shape("valid", *valid, {x.points}, "index");

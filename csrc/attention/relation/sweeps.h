@@ -3,6 +3,7 @@
 // A tile is 16 points, taken one slot at a time. So a sum over a point's slots stays in its place
 // in a square, and any number of slots works. A sum over all edges is taken in parts, each of which
 // has every so-manyth tile and writes sums of its own.
+// A narrow sweep serves up to 16 channels and groups, with fewer registers.
 #pragma once
 
 #include "attention/relation/terms.h"
@@ -10,44 +11,44 @@
 namespace pointattn::attention::relation {
 namespace {
 
-constexpr int kGroupChunk = 4;
-
-// By `edge`. A task is one slot of a tile, and a chunk of the groups.
-template <typename T, Form form>
+// By `edge`. A task is a tile, `span` of its slots, and a chunk of the groups.
+template <typename T, Form form, bool kIsNarrow>
 struct EdgeSweep {
   using A = Acc<T>;
+  static constexpr int kChunk = kIsNarrow ? 1 : kEdgeChunk, kGroupChunk = kIsNarrow ? 1 : 2;
 
   View<T> view;
   Table<T> out;
+  int tiles, span;
 
   int64_t tasks() const {
-    return ceil_div(view.points, kSide) * view.slots * Chunk::number(view.groups, kGroupChunk);
+    return tiles * ceil_div(view.slots, span) * Chunk::number(view.groups, kGroupChunk);
   }
 
   POINTATTN_TEAM void operator()(int64_t task) const {
-    const int64_t tile = task / view.slots, slot = task - tile * view.slots;
-    const int chunks = Chunk::number(view.groups, kGroupChunk);
-    const Chunk groups = Chunk::of(chunks > 1 ? tile % chunks : 0, view.groups, kGroupChunk);
-    Terms<T, form, kEdgeChunk> terms(view, chunks > 1 ? tile / chunks : tile);
-    terms.enter(slot, terms.keys_of(slot));
-    Square<A> sums[kGroupChunk];
-    for_squares<kGroupChunk>(groups.count, [&](int g) { sums[g] = {}; });
-    for (int first = 0, all = squares_for(view.channels); first < all; first += kEdgeChunk) {
-      const Chunk chunk{first, all - first < kEdgeChunk ? all - first : kEdgeChunk};
-      terms.read_queries(chunk);
-      terms.relate(chunk);
-      for_squares<kEdgeChunk>(chunk.count, [&](int f) {
-        const Square<T> value = narrowed<T>(terms.value(f, chunk.column(f)));
-        for_squares<kGroupChunk>(groups.count, [&](int g) {
-          view.to_groups.apply(sums[g], value, chunk.first + f, groups.first + g);
+    const int rest = task / tiles, chunks = Chunk::number(view.groups, kGroupChunk),
+              begin = rest / chunks * span;
+    const Chunk groups = Chunk::of(rest % chunks, view.groups, kGroupChunk);
+    const int all = kIsNarrow ? 1 : squares_for(view.channels);
+    Terms<T, form, kChunk> terms(view, task % tiles);
+    terms.for_slots(begin, view.slots - begin < span ? view.slots : begin + span, [&](int slot) {
+      Square<A> sums[kGroupChunk] = {};
+      POINTATTN_ROLLED
+      for (int first = 0; first < all; first += kChunk) {
+        const Chunk chunk{first, all - first < kChunk ? all - first : kChunk};
+        if (slot == begin || all > kChunk) terms.read_queries(chunk);
+        terms.relate(chunk);
+        for_squares<kChunk>(chunk.count, [&](int f) {
+          const Square<T> value = narrowed<T>(terms.value(f, chunk.column(f)));
+          for_squares<kGroupChunk>(groups.count, [&](int g) {
+            view.to_groups.apply(sums[g], value, chunk.first + f, groups.first + g);
+          });
         });
+      }
+      for_squares<kGroupChunk>(groups.count, [&](int g) {
+        if (view.skips_missing) sums[g] = only(terms.keys, sums[g]);
+        write(out, terms.edges, groups.column(g), narrowed<T>(sums[g]));
       });
-    }
-    const Picks kept = terms.weighed(terms.edges);
-    const Picks skipped = pick([&](int r) { return kept.rows[r] < 0 ? terms.edges.rows[r] : -1; });
-    for_squares<kGroupChunk>(groups.count, [&](int g) {
-      write(out, kept, groups.column(g), narrowed<T>(sums[g]));
-      if (view.skips_missing) write(out, skipped, groups.column(g), Square<T>{});
     });
   }
 };
@@ -57,23 +58,17 @@ struct EdgeSweep {
 template <typename T, typename Terms, typename F>
 POINTATTN_TEAM void for_slots(const View<T>& view, Terms& terms, Chunk chunk, bool relates, F f) {
   terms.read_queries(chunk);
-  Picks next = terms.keys_of(0);
-  for (int64_t slot = 0; slot < view.slots; ++slot) {
-    terms.enter(slot, next);
-    next = terms.keys_of(slot + 1);
-    if (relates) {
-      look_ahead(view.k, next, chunk.column(0), chunk.count * kSide);
-      terms.relate(chunk);
-    }
-    terms.weigh(chunk);
+  terms.for_slots(0, view.slots, [&](int slot) {
+    terms.weigh(chunk, relates);
     f(slot);
-  }
+  });
 }
 
 // By q and k. A task is one of `tiles` tiles from `first` on, and a chunk of the channels.
-template <typename T, Form form>
+template <typename T, Form form, bool kIsNarrow>
 struct RowSweep {
   using A = Acc<T>;
+  static constexpr int kChunk = kIsNarrow ? 1 : kRowChunk;
 
   View<T> view;
   Table<T> dq, own_dk;   // the second for keys without an index
@@ -81,17 +76,17 @@ struct RowSweep {
   Table<A> terms_of_dk;  // a row for each slot and each point of these tiles
   int64_t first, tiles;
 
-  int64_t tasks() const { return tiles * Chunk::number(view.channels, kRowChunk); }
+  int64_t tasks() const { return tiles * Chunk::number(view.channels, kChunk); }
 
   POINTATTN_TEAM void operator()(int64_t task) const {
-    const Chunk chunk = Chunk::of(task / tiles, view.channels, kRowChunk);
+    const Chunk chunk = Chunk::of(task / tiles, view.channels, kChunk);
     const int64_t tile = task % tiles;
-    Terms<T, form, kRowChunk> terms(view, first + tile);
-    Square<A> sums[kRowChunk];
-    for_squares<kRowChunk>(chunk.count, [&](int f) { sums[f] = {}; });
+    Terms<T, form, kChunk> terms(view, first + tile);
+    Square<A> sums[kChunk];
+    for_squares<kChunk>(chunk.count, [&](int f) { sums[f] = {}; });
     const bool has_own_dq = form == Form::weighted && dq;
-    for_slots(view, terms, chunk, terms.is_curved() || has_own_dq, [&](int64_t slot) {
-      for_squares<kRowChunk>(chunk.count, [&](int f) {
+    for_slots(view, terms, chunk, terms.is_curved() || has_own_dq, [&](int slot) {
+      for_squares<kChunk>(chunk.count, [&](int f) {
         if (has_own_dq) sums[f] = sums[f] + terms.by_query(f);
         if (has_own_dq && !(own_dk || dk || terms_of_dk)) return;
         const int column = chunk.column(f);
@@ -107,7 +102,7 @@ struct RowSweep {
 #endif
       });
     });
-    for_squares<kRowChunk>(chunk.count, [&](int f) {
+    for_squares<kChunk>(chunk.count, [&](int f) {
       write(dq, terms.points, chunk.column(f), narrowed<T>(sums[f]));
     });
   }
@@ -122,9 +117,10 @@ POINTATTN_TEAM Picks turned_rows(int64_t matrix, int height, int first) {
 }
 
 // By `mix`, and by `affine` or `drift`. A task is a part, a chunk of the channels and 16 groups.
-template <typename T, Form form>
+template <typename T, Form form, bool kIsNarrow>
 struct SumSweep {
   using A = Acc<T>;
+  static constexpr int kChunk = kIsNarrow ? 1 : kSumChunk;
 
   View<T> view;
   Table<A> dmix;   // (parts, G, C)
@@ -133,21 +129,21 @@ struct SumSweep {
   int64_t parts;
 
   int tasks_per_part() const {
-    return Chunk::number(view.channels, kSumChunk) * (dmix ? squares_for(view.groups) : 1);
+    return Chunk::number(view.channels, kChunk) * (dmix ? squares_for(view.groups) : 1);
   }
 
   POINTATTN_TEAM void operator()(int64_t task) const {
     const int64_t part = task % parts;
-    const int chunks = Chunk::number(view.channels, kSumChunk), g = task / parts / chunks;
-    const Chunk chunk = Chunk::of(task / parts % chunks, view.channels, kSumChunk);
+    const int chunks = Chunk::number(view.channels, kChunk), g = task / parts / chunks;
+    const Chunk chunk = Chunk::of(task / parts % chunks, view.channels, kChunk);
     const bool has_line = form == Form::relation && dline && g == 0;
-    Square<A> products[kSumChunk] = {};
-    Line<A> sums[kSumChunk] = {};
-    for (int64_t tile = part; tile * kSide < view.points; tile += parts) {
-      Terms<T, form, kSumChunk> terms(view, tile);
-      for_slots(view, terms, chunk, true, [&](int64_t) {
+    Square<A> products[kChunk] = {};
+    Line<A> sums[kChunk] = {};
+    for (int tile = part; tile < squares_for(view.points); tile += parts) {
+      Terms<T, form, kChunk> terms(view, tile);
+      for_slots(view, terms, chunk, true, [&](int) {
         const Square<T> edge = dmix ? turned(terms.edge(g)) : Square<T>{};
-        for_squares<kSumChunk>(chunk.count, [&](int f) {
+        for_squares<kChunk>(chunk.count, [&](int f) {
           const int column = chunk.column(f);
           if (dmix) add_outer(products[f], edge, turned(narrowed<T>(terms.value(f, column))));
           if (!has_line) return;
@@ -158,7 +154,7 @@ struct SumSweep {
         });
       });
     }
-    for_squares<kSumChunk>(chunk.count, [&](int f) {
+    for_squares<kChunk>(chunk.count, [&](int f) {
       write(dmix, turned_rows(part, view.groups, g * kSide), chunk.column(f), products[f]);
       if (!has_line) return;
       const auto rows = [&](int i) {
@@ -172,10 +168,10 @@ struct SumSweep {
 };
 
 // By `hidden` and `encoder`. A task is a part, a chunk of the channels and one of the hidden units.
-template <typename T, Form form>
+template <typename T, Form form, bool kIsNarrow>
 struct EncoderSweep {
   using A = Acc<T>;
-  static constexpr int kChunk = kEncoderChunk;
+  static constexpr int kChunk = kIsNarrow ? 1 : kEncoderChunk, kUnits = kEncoderChunk;
 
   View<T> view;
   Table<A> dhidden;   // (parts, chunks of channels, H, A)
@@ -183,25 +179,25 @@ struct EncoderSweep {
   int64_t parts;
 
   int tasks_per_part() const {
-    return Chunk::number(view.channels, kChunk) * Chunk::number(view.hidden, kChunk);
+    return Chunk::number(view.channels, kChunk) * Chunk::number(view.hidden, kUnits);
   }
 
   POINTATTN_TEAM void operator()(int64_t task) const {
     const int64_t part = task % parts;
     const int chunks = Chunk::number(view.channels, kChunk), number = task / parts % chunks;
     const Chunk chunk = Chunk::of(number, view.channels, kChunk);
-    const Chunk units = Chunk::of(task / parts / chunks, view.hidden, kChunk);
-    Square<A> of_hidden[kChunk] = {}, of_encoder[kChunk][kChunk] = {};
-    for (int64_t tile = part; tile * kSide < view.points; tile += parts) {
+    const Chunk units = Chunk::of(task / parts / chunks, view.hidden, kUnits);
+    Square<A> of_hidden[kUnits] = {}, of_encoder[kChunk][kUnits] = {};
+    for (int tile = part; tile < squares_for(view.points); tile += parts) {
       Terms<T, form, kChunk> terms(view, tile);
-      for_slots(view, terms, chunk, terms.is_curved(), [&](int64_t) {
+      for_slots(view, terms, chunk, terms.is_curved(), [&](int) {
         Square<T> dd[kChunk], turned_dd[kChunk];
         for_squares<kChunk>(chunk.count, [&](int f) {
           dd[f] = narrowed<T>(terms.by_position(f, chunk.column(f)));
           turned_dd[f] = turned(dd[f]);
         });
         const Square<T> offsets = turned(terms.offsets);
-        for_squares<kChunk>(units.count, [&](int h) {
+        for_squares<kUnits>(units.count, [&](int h) {
           const Square<A> z = terms.hidden(units.first + h);
           const Square<T> active = turned(narrowed<T>(rectified(z)));
           Square<A> dactive = {};
@@ -213,7 +209,7 @@ struct EncoderSweep {
         });
       });
     }
-    for_squares<kChunk>(units.count, [&](int h) {
+    for_squares<kUnits>(units.count, [&](int h) {
       write(dhidden, turned_rows(part * chunks + number, view.hidden, units.column(h)), 0,
             of_hidden[h]);
       for_squares<kChunk>(chunk.count, [&](int f) {

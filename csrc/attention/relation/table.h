@@ -6,6 +6,7 @@
 //   read(table, picks, column)     the picked rows from `column` on, with zeros beyond the table
 //   write(table, picks, column, x), and on CUDA add
 //   look_ahead(table, picks, column, count)   may prefetch
+//   repeated(values)                16 aligned values, in every row
 //   widened(x), narrowed<T>(x)
 //   multiply(c, a, weights, depth)  c += a w, for packed weights of so many rows
 //   packed_place<T>(i)              the row and the column of element i of those
@@ -20,14 +21,14 @@ namespace pointattn::attention::relation {
 constexpr int kSide = 16, kArea = kSide * kSide;
 
 POINTATTN_HOST_DEVICE constexpr int squares_for(int size) {
-  return (size + kSide - 1) / kSide;
+  return (size + kSide - 1u) / kSide;
 }
 
 // Rows of a tensor. If that is absent, they have no width.
 template <typename T>
 struct Table {
   T* data = nullptr;
-  int64_t stride = 0;
+  uint32_t pitch = 0;  // in bytes
   int width = 0;
   bool has_packs = false;  // whether four elements can be moved at once
 
@@ -35,7 +36,7 @@ struct Table {
 
   POINTATTN_HOST_DEVICE Table(T* data, int64_t stride, int width)
       : data(data),
-        stride(stride),
+        pitch(stride * sizeof(T)),
         width(width),
         has_packs((stride | width) % 4 == 0 &&
                   reinterpret_cast<uintptr_t>(data) % (4 * sizeof(T)) == 0) {}
@@ -45,6 +46,11 @@ struct Table {
     const int64_t size = tensor->size(tensor->dim() - 1);
     *this = {const_cast<T*>(input_data<T>(*tensor)), tensor->dim() == 2 ? tensor->stride(0) : size,
              static_cast<int>(size)};
+  }
+
+  POINTATTN_HOST_DEVICE T* at(int row, int column) const {
+    const uint64_t offset = uint64_t{pitch} * static_cast<uint32_t>(row);
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(data + column) + offset);
   }
 
   POINTATTN_HOST_DEVICE explicit operator bool() const { return width > 0; }

@@ -15,7 +15,8 @@ struct Weights {
 
   // c += a * the square (i, j)
   POINTATTN_TEAM void apply(Square<Acc<T>>& c, const Square<T>& a, int i, int j) const {
-    multiply(c, a, data + (int64_t{i} * across + j) * kArea, rows - i * kSide);
+    multiply(c, a, data + uint64_t{kArea} * static_cast<uint32_t>(i * across + j),
+             rows - i * kSide);
   }
 };
 
@@ -24,13 +25,13 @@ struct View {
   using A = Acc<T>;
 
   Table<T> edge, q, k, offsets;
-  Table<A> affine, drift;
+  const A *affine, *drift;  // for each square of channels, its 16 slopes and 16 intercepts
   Weights<T> to_hidden, to_channels, back_to_hidden;  // hidden^T, encoder^T and encoder
   Weights<T> from_groups, to_groups;                  // mix and mix^T
   IndexView index;
   const bool* valid;
   bool skips_missing;
-  int64_t slots, points;
+  int slots, points;
   int channels, groups, hidden;
 };
 
@@ -45,6 +46,7 @@ struct Chunk {
 
   POINTATTN_TEAM static Chunk of(int i, int size, int most) {
     const int squares = squares_for(size), chunks = number(size, most);
+    if (chunks == 1 || most == 1) return {i, most == 1 ? 1 : squares};
     const int first = i * squares / chunks;
     return {first, (i + 1) * squares / chunks - first};
   }
@@ -116,7 +118,7 @@ POINTATTN_TEAM Square<A> only(const Picks& picks, Square<A> x) {
   return x;
 }
 
-// The two rows of `affine` or `drift`, repeated for all points or the valid ones.
+// The two rows of `affine` or `drift`, repeated for all points.
 template <typename A>
 struct Line {
   Square<A> slope, intercept;
@@ -136,34 +138,34 @@ class Terms {
   Picks edges, keys;
   Square<T> offsets;
 
-  POINTATTN_TEAM Terms(const View<T>& view, int64_t tile)
+  POINTATTN_TEAM Terms(const View<T>& view, int tile)
       : points(pick([&](int r) {
-          const int64_t point = tile * kSide + own_row(r);
+          const int point = tile * kSide + own_row(r);
           return point < view.points ? point : -1;
         })),
         counted(pick([&](int r) {
-          const int64_t point = points.rows[r];
+          const int point = points.rows[r];
           return point >= 0 && view.valid && !view.valid[point] ? -1 : point;
         })),
         view_(view) {}
 
-  POINTATTN_TEAM Picks edges_of(int64_t slot) const {
-    const bool exists = slot < view_.slots;
-    return pick([&](int r) {
-      return points.rows[r] < 0 || !exists ? -1 : slot * view_.points + points.rows[r];
-    });
-  }
-
-  // It is asked a slot ahead, so that the index has arrived by the time of its use.
-  POINTATTN_TEAM Picks keys_of(int64_t slot) const {
-    const Picks own = edges_of(slot);
-    if (!view_.index.data) return own;
-    return pick([&](int r) { return own.rows[r] < 0 ? -1 : view_.index[own.rows[r]]; });
-  }
-
-  POINTATTN_TEAM void enter(int64_t slot, const Picks& its_keys) {
-    edges = edges_of(slot), keys = its_keys;
-    if (view_.offsets) offsets = read(view_.offsets, edges, 0);
+  // Calls f(slot) in each of these slots. What the next one reads is asked for meanwhile.
+  template <typename F>
+  POINTATTN_TEAM void for_slots(int begin, int end, F f) {
+    if (begin >= end) return;
+    Picks next = keys_of(edges_of(begin));
+    for (int slot = begin; slot < end; ++slot) {
+      edges = edges_of(slot), keys = next;
+      if (view_.offsets) offsets = read(view_.offsets, edges, 0);
+      if (slot + 1 < end) {
+        const Picks coming = edges_of(slot + 1);
+        next = keys_of(coming);
+        look_ahead(view_.offsets, coming, 0, 1);
+        look_ahead(view_.edge, coming, 0, view_.groups);
+        if (kAwaitsKeys || !view_.index.data) look_ahead(view_.k, next, 0, view_.channels);
+      }
+      f(slot);
+    }
   }
 
   // Those of `rows` whose edges have a weight.
@@ -180,6 +182,7 @@ class Terms {
   POINTATTN_TEAM void relate(Chunk chunk) {
     for_squares<kChunk>(chunk.count,
                         [&](int f) { k_[f] = read(view_.k, keys, chunk.column(f)), d_[f] = {}; });
+    POINTATTN_ROLLED
     for (int h = 0; h < squares_for(view_.hidden); ++h) {
       const Square<T> active = narrowed<T>(rectified(hidden(h)));
       for_squares<kChunk>(
@@ -187,10 +190,14 @@ class Terms {
     }
   }
 
-  POINTATTN_TEAM void weigh(Chunk chunk) {
+  // Finds the weights, and perhaps the relations while the edges' values arrive.
+  POINTATTN_TEAM void weigh(Chunk chunk, bool relates) {
+    Square<T> given = edge(0);
+    if (relates) relate(chunk);
     for_squares<kChunk>(chunk.count, [&](int f) { w_[f] = {}; });
+    POINTATTN_ROLLED
     for (int g = 0; g < squares_for(view_.edge.width); ++g) {
-      const Square<T> given = edge(g);
+      if (g > 0) given = edge(g);
       for_squares<kChunk>(
           chunk.count, [&](int f) { view_.from_groups.apply(w_[f], given, g, chunk.first + f); });
     }
@@ -205,8 +212,7 @@ class Terms {
     return z;
   }
 
-  POINTATTN_TEAM Line<A> affine(int column) const { return line(view_.affine, points, column); }
-  POINTATTN_TEAM Line<A> drift(int column) const { return line(view_.drift, counted, column); }
+  POINTATTN_TEAM Line<A> affine(int column) const { return line(view_.affine, column); }
   POINTATTN_TEAM Square<A> x(int f) const { return apart(f) + d_[f]; }
 
   // What w multiplies.
@@ -229,7 +235,7 @@ class Terms {
       const Line<A> line = affine(column);
       sum = line.slope * gated(f, line);
     }
-    if (view_.drift) sum = sum + drift(column).at(x(f));
+    if (view_.drift) sum = sum + only(counted, line(view_.drift, column).at(x(f)));
     return sum;
   }
 
@@ -248,11 +254,19 @@ class Terms {
  private:
   POINTATTN_TEAM Square<A> apart(int f) const { return widened(k_[f]) - widened(q_[f]); }
 
-  POINTATTN_TEAM static Line<A> line(const Table<A>& table, const Picks& rows, int column) {
-    const auto repeat = [&](int row) {
-      return read(table, pick([&](int r) { return rows.rows[r] < 0 ? -1 : row; }), column);
-    };
-    return {repeat(0), repeat(1)};
+  POINTATTN_TEAM static Line<A> line(const A* lines, int column) {
+    return {repeated(lines + 2 * column), repeated(lines + 2 * column + kSide)};
+  }
+
+  POINTATTN_TEAM Picks edges_of(int slot) const {
+    return pick(
+        [&](int r) { return points.rows[r] < 0 ? -1 : slot * view_.points + points.rows[r]; });
+  }
+
+  POINTATTN_TEAM Picks keys_of(const Picks& own) const {
+    if (!view_.index.data) return own;
+    return pick(
+        [&](int r) { return own.rows[r] < 0 ? -1 : static_cast<int>(view_.index[own.rows[r]]); });
   }
 
   const View<T>& view_;

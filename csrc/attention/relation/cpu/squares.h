@@ -6,11 +6,15 @@
 
 #define POINTATTN_TEAM POINTATTN_INLINE
 #define POINTATTN_UNROLL
+#define POINTATTN_ROLLED
 
 namespace pointattn::attention::relation {
 inline namespace POINTATTN_TARGET {
 
 constexpr int kOwnRows = kSide, kOwnElements = kArea;
+
+// Whether to prefetch rows whose index has only just been asked for.
+constexpr bool kAwaitsKeys = true;
 
 // How many squares of channels each sweep takes at a time.
 constexpr int kEdgeChunk = 12, kRowChunk = 12, kSumChunk = 4, kEncoderChunk = 6;
@@ -31,7 +35,7 @@ struct alignas(64) Square {
 };
 
 struct Picks {
-  int64_t rows[kOwnRows];  // -1 for none
+  int rows[kOwnRows];  // -1 for none
 };
 
 template <typename T>
@@ -56,7 +60,7 @@ Square<T> read(const Table<T>& table, const Picks& picks, int column) {
   for (int r = 0; r < kSide; ++r) {
     const int count = picks.rows[r] < 0 ? 0 : width;
     T* const __restrict target = x.values + r * kSide;
-    const T* const source = table.data + (count > 0 ? picks.rows[r] * table.stride + column : 0);
+    const T* const source = count > 0 ? table.at(picks.rows[r], column) : nullptr;
     if (count >= kSide) {
       std::memcpy(target, source, kSide * sizeof(T));
     } else {
@@ -68,11 +72,18 @@ Square<T> read(const Table<T>& table, const Picks& picks, int column) {
 }
 
 template <typename T>
+POINTATTN_INLINE Square<T> repeated(const T* values) {
+  Square<T> x;
+  for (int r = 0; r < kSide; ++r) std::memcpy(x.values + r * kSide, values, kSide * sizeof(T));
+  return x;
+}
+
+template <typename T>
 void write(const Table<T>& table, const Picks& picks, int column, const Square<T>& x) {
   const int width = table.width - column;
   for (int r = 0; r < kSide && width > 0; ++r) {
     if (picks.rows[r] < 0) continue;
-    T* const __restrict target = table.data + picks.rows[r] * table.stride + column;
+    T* const __restrict target = table.at(picks.rows[r], column);
 #pragma GCC unroll 1
     for (int c = 0; c < kSide; ++c) {
       if (c < width) target[c] = x.values[r * kSide + c];
@@ -82,8 +93,8 @@ void write(const Table<T>& table, const Picks& picks, int column, const Square<T
 
 template <typename T>
 POINTATTN_INLINE void look_ahead(const Table<T>& table, const Picks& picks, int column, int count) {
-  for (const int64_t row : picks.rows) {
-    if (row >= 0) prefetch(table.data + row * table.stride + column, count);
+  for (const int row : picks.rows) {
+    if (table && row >= 0) prefetch(table.at(row, column), count);
   }
 }
 

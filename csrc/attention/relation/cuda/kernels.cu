@@ -8,6 +8,11 @@
 // The squares come first.
 #include "attention/relation/generic.h"
 
+#ifndef NB
+#define NB 6
+#define WB 4
+#define EB 2
+#endif
 namespace pointattn::attention::relation {
 namespace {
 
@@ -15,14 +20,48 @@ constexpr int kBlockThreads = kWarpsPerBlock * kWarp;
 
 // The blocks that a processor should hold, which limits their registers.
 template <typename Sweep>
-constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1 : 4;
-template <typename T, Form form>
-constexpr int kBlocks<EncoderSweep<T, form>> = 2;
+constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1
+                        : Sweep::kChunk == 1           ? NB
+                                                       : WB;
+template <typename T, Form form, bool kIsNarrow>
+constexpr int kBlocks<EncoderSweep<T, form, kIsNarrow>> = kIsNarrow ? 4 : EB;
+
+// A bare call has only a row of k for each edge. Saying so spares the tests for everything else.
+template <typename Sweep>
+constexpr bool kMayBeBare = false;
+template <template <typename, Form, bool> class Sweep, typename T, bool kIsNarrow>
+constexpr bool kMayBeBare<Sweep<T, Form::relation, kIsNarrow>> =
+    sizeof(T) == 2 && !std::is_same_v<Sweep<T, Form::relation, kIsNarrow>,
+                                      EncoderSweep<T, Form::relation, kIsNarrow>>;
 
 template <typename Sweep>
+constexpr bool kSumsRows = requires(Sweep sweep) { sweep.dq; };
+
+template <typename Sweep>
+bool is_bare(const Sweep& sweep) {
+  if constexpr (kSumsRows<Sweep>) {
+    if (sweep.dq) return false;
+  }
+  return !sweep.view.index.data && !sweep.view.q && !sweep.view.offsets && !sweep.view.hidden &&
+         !sweep.view.skips_missing;
+}
+
+template <typename Sweep, bool kIsBare>
 __global__ void __launch_bounds__(kBlockThreads, kBlocks<Sweep>)
-    relation_kernel(const __grid_constant__ Sweep sweep, int64_t tasks) {
+    relation_kernel(Sweep sweep, int64_t tasks) {
+  if constexpr (kIsBare) {
+    auto& view = sweep.view;
+    view.index.data = nullptr, view.skips_missing = false;
+    view.q.width = view.offsets.width = view.hidden = 0;
+    view.q.has_packs = false;
+    if constexpr (kSumsRows<Sweep>) sweep.dq.width = sweep.dk.width = sweep.terms_of_dk.width = 0;
+  }
   if (const int64_t task = global_thread() / kWarp; task < tasks) sweep(task);
+}
+
+template <typename Sweep>
+auto kernel_for(const Sweep& sweep) {
+  return is_bare(sweep) ? relation_kernel<Sweep, kMayBeBare<Sweep>> : relation_kernel<Sweep, false>;
 }
 
 template <typename A>
@@ -39,12 +78,12 @@ struct Runner : CudaDevice {
 
   template <typename Sweep>
   void run(const Sweep& sweep, int64_t tasks) const {
-    launch(relation_kernel<Sweep>, ceil_div(tasks, kWarpsPerBlock), kBlockThreads, 0, sweep, tasks);
+    launch(kernel_for(sweep), ceil_div(tasks, kWarpsPerBlock), kBlockThreads, 0, sweep, tasks);
   }
 
   template <typename Sweep>
-  int64_t teams(const Sweep&) const {
-    return kWarpsPerBlock * launch.resident_blocks(relation_kernel<Sweep>, kBlockThreads, 0);
+  int64_t teams(const Sweep& sweep) const {
+    return kWarpsPerBlock * launch.resident_blocks(kernel_for(sweep), kBlockThreads, 0);
   }
 
   // The terms of a slab are as many as twice the points.

@@ -8,10 +8,14 @@
 
 #define POINTATTN_TEAM __device__ __forceinline__
 #define POINTATTN_UNROLL _Pragma("unroll")
+#define POINTATTN_ROLLED _Pragma("unroll 1")
 
 namespace pointattn::attention::relation {
 
 constexpr int kOwnRows = 2, kOwnElements = 8, kWarpsPerBlock = 4;
+
+// Whether to prefetch rows whose index has only just been asked for.
+constexpr bool kAwaitsKeys = false;
 
 // How many squares of channels each sweep takes at a time.
 constexpr int kEdgeChunk = 3, kRowChunk = 3, kSumChunk = 2, kEncoderChunk = 3;
@@ -44,7 +48,7 @@ struct alignas(16) Square {
 };
 
 struct Picks {
-  int64_t rows[kOwnRows];  // -1 for none
+  int rows[kOwnRows];  // -1 for none
 };
 
 template <typename T>
@@ -68,25 +72,34 @@ using Quad = Pack<Word<2 * sizeof(T)>, 2>;
 template <typename T>
 POINTATTN_TEAM Square<T> read(const Table<T>& table, const Picks& picks, int column) {
   column += own_channel();
-  Pack<Word<2 * sizeof(T)>, 4> words;
+  Quad<T> quads[kOwnRows] = {};
+  if (table.has_packs) {
 #pragma unroll
-  for (int r = 0; r < kOwnRows; ++r) {
-    const int count = picks.rows[r] < 0 ? 0 : table.width - column;
-    const T* const source = table.data + picks.rows[r] * table.stride + column;
-    Quad<T> quad = {};
-    if (table.has_packs) {
-      if (count > 0) quad = *reinterpret_cast<const Quad<T>*>(source);
-    } else {
+    for (int r = 0; r < kOwnRows; ++r) {
+      const auto* const source = reinterpret_cast<const Quad<T>*>(table.at(picks.rows[r], column));
+      if (picks.rows[r] >= 0 && column < table.width) quads[r] = *source;
+    }
+  } else if (table && column < table.width) {
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      const auto* const source =
+          reinterpret_cast<const Word<sizeof(T)>*>(table.at(picks.rows[r], column));
       Pack<Word<sizeof(T)>, 4> each = {};
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        if (c < count) each[c] = reinterpret_cast<const Word<sizeof(T)>*>(source)[c];
+        if (picks.rows[r] >= 0 && column + c < table.width) each[c] = source[c];
       }
-      quad = same_bits<Quad<T>>(each);
+      quads[r] = same_bits<Quad<T>>(each);
     }
-    words[r] = quad[0], words[2 + r] = quad[1];
   }
-  return same_bits<Square<T>>(words);
+  return same_bits<Square<T>>(
+      Pack<Word<2 * sizeof(T)>, 4>{quads[0][0], quads[1][0], quads[0][1], quads[1][1]});
+}
+
+template <typename A>
+POINTATTN_TEAM Square<A> repeated(const A* values) {
+  const auto own = *reinterpret_cast<const Pack<A, 4>*>(values + own_channel());
+  return {{own[0], own[1], own[0], own[1], own[2], own[3], own[2], own[3]}};
 }
 
 // Calls f(address, pack) for the lane's part of the picked rows, in packs of four or of one.
@@ -94,20 +107,21 @@ template <typename T, typename F>
 POINTATTN_TEAM void for_targets(const Table<T>& table, const Picks& picks, int column,
                                 const Square<T>& x, F f) {
   column += own_channel();
+  if (!table || column >= table.width) return;
   const auto words = same_bits<Pack<Word<2 * sizeof(T)>, 4>>(x);
+  const auto quad = [&](int r) { return same_bits<Pack<T, 4>>(Quad<T>{words[r], words[2 + r]}); };
+  if (table.has_packs) {
 #pragma unroll
-  for (int r = 0; r < kOwnRows; ++r) {
-    const int count = picks.rows[r] < 0 ? 0 : table.width - column;
-    T* const target = table.data + picks.rows[r] * table.stride + column;
-    const auto quad = same_bits<Pack<T, 4>>(Quad<T>{words[r], words[2 + r]});
-    if (table.has_packs) {
-      if (count > 0) f(target, quad);
-    } else {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (c < count) f(target + c, Pack<T, 1>{quad[c]});
-      }
+    for (int r = 0; r < kOwnRows; ++r) {
+      if (picks.rows[r] >= 0) f(table.at(picks.rows[r], column), quad(r));
     }
+    return;
+  }
+#pragma unroll
+  for (int e = 0; e < kOwnElements; ++e) {
+    const int r = e / 4, c = e % 4;
+    if (picks.rows[r] >= 0 && column + c < table.width)
+      f(table.at(picks.rows[r], column) + c, Pack<T, 1>{quad(r)[c]});
   }
 }
 
@@ -126,9 +140,12 @@ POINTATTN_TEAM void add(const Table<T>& table, const Picks& picks, int column, c
               [](T* target, const auto& pack) { atomic_add(target, pack); });
 }
 
-// Other warps hide the wait.
+// Each four lanes ask for the first bytes of two rows.
 template <typename T>
-POINTATTN_TEAM void look_ahead(const Table<T>&, const Picks&, int, int) {}
+POINTATTN_TEAM void look_ahead(const Table<T>& table, const Picks& picks, int column, int) {
+  const int row = picks.rows[0] >= 0 && threadIdx.x % 2 ? picks.rows[1] : picks.rows[0];
+  if (table && row >= 0) asm volatile("prefetch.global.L1 [%0];" ::"l"(table.at(row, column)));
+}
 
 template <typename A>
 using Lines = Pack<A, 4>[kSide][kSide / 4 + 1];

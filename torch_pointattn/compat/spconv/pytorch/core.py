@@ -1,0 +1,79 @@
+"""Features at voxels, with the kernel maps that layers have built for them."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pointattn.compat._adapter import refuse_options
+from torch_pointattn.compat._aliases import unserved
+from torch_pointattn.ops._arguments import check_shape
+
+__getattr__ = unserved(__name__)
+
+
+class SparseConvTensor:
+    """(N, C) ``features`` at (N, 4) ``indices``: the cloud, and the voxel in ``spatial_shape``."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, Any] | None = None,
+        benchmark: bool = False,
+    ) -> None:
+        refuse_options(
+            "SparseConvTensor", benchmark=(benchmark, False), voxel_num=(voxel_num, None)
+        )
+        check_shape("features", features, ("N", "C"), features, "SparseConvTensor")
+        check_shape("indices", indices, ("N", len(spatial_shape) + 1), features, "SparseConvTensor")
+        self._features, self.indices, self.batch_size = features, indices, int(batch_size)
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.grid, self.voxel_num, self.benchmark = grid, voxel_num, benchmark
+        self.indice_dict = {} if indice_dict is None else indice_dict
+
+    @property
+    def features(self) -> Tensor:
+        """They are changed through ``replace_feature``."""
+        return self._features
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        """Return a tensor with other features, which shares the indices and the maps."""
+        other = copy.copy(self)
+        other._features = feature
+        return other
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return copy.copy(self)
+
+    def find_indice_pair(self, key: Any) -> Any:
+        return self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """Return (B, C, *spatial_shape), or with the channels last."""
+        full = self.features.new_zeros(self.batch_size, *self.spatial_shape, self.features.shape[1])
+        full[self.indices.long().unbind(1)] = self.features
+        return full.movedim(-1, 1).contiguous() if channels_first else full
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """Keep the voxels of (B, *spatial_shape, C) that are not all zeros."""
+        occupied = (x != 0).any(-1)
+        return cls(x[occupied], torch.nonzero(occupied).int(), x.shape[1:-1], x.shape[0])
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        return self.replace_feature(self.features + getattr(other, "features", other))
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"

@@ -1,0 +1,64 @@
+"""Containers that mix sparse layers with those that see only the features."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_pointattn.compat._aliases import unserved
+from torch_pointattn.compat.spconv.pytorch.core import SparseConvTensor
+
+__getattr__ = unserved(__name__)
+
+
+class SparseModule(nn.Module):
+    """A layer that takes the whole ``SparseConvTensor``."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    return isinstance(module, SparseModule)
+
+
+class SparseSequential(SparseModule):
+    """Takes layers, an ``OrderedDict`` of them, or keywords. A plain layer gets the features."""
+
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        is_named = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, module in (*(args[0].items() if is_named else enumerate(args)), *kwargs.items()):
+            self.add(module, str(name))
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise KeyError(f"SparseSequential: there is a layer called {name} already")
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, index: int) -> Any:
+        return [*self._modules.values()][index]
+
+    def forward(self, input: Any) -> Any:
+        for module in filter(callable, self._modules.values()):
+            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif input.indices.shape[0] > 0:
+                input = input.replace_feature(module(input.features))
+        return input
+
+
+class Identity(nn.Identity):
+    """Returns its input."""
+
+
+class ToDense(SparseModule):
+    """Calls ``dense``."""
+
+    def forward(self, x: SparseConvTensor) -> Tensor:
+        return x.dense()
