@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+import torch_pointattn as pa
 from torch_pointattn.testing.suite.process import ROOT
 
 OLD_LINES = """
@@ -120,6 +121,53 @@ from apex.contrib import index_mul_2d
     run(tmp_path, "-c", INSTALL + probes + OLD_LINES)
 
 
+STAND_INS = """
+import spconv.pytorch as spconv, torch_scatter, torch_cluster, flash_attn, torch_points_kernels
+from spconv.core import ConvAlgo
+from spconv.pytorch.modules import SparseModule
+from torch_scatter.composite import scatter_softmax
+from flash_attn.flash_attn_interface import flash_attn_varlen_func
+from torch_points3d.modules.KPConv.kernels import KPConvLayer
+from torch_points3d.core.common_modules import FastBatchNorm1d
+from torch_geometric.nn import voxel_grid
+from lib.pointops.functions import pointops as first
+from libs.pointops.functions import knn_query
+import pointops2.functions.pointops as second
+assert first.queryandgroup is second.queryandgroup and spconv.SparseModule is SparseModule
+assert voxel_grid.__module__.startswith("torch_pointattn")
+
+import importlib.metadata, pytest
+assert importlib.metadata.packages_distributions()["flash_attn"] == ["torch_pointattn_stand_ins"]
+for line in ("from flash_attn import bert_padding", "import spconv.utils", "torch_cluster.rw"):
+    with pytest.raises((ImportError, AttributeError), match="is not served by torch_pointattn"):
+        exec(line)
+"""
+
+
+def test_stand_ins_are_served_by_name(tmp_path):
+    geometric = {
+        "nn/__init__": "from .pool import *",
+        "nn/pool/__init__": "from .voxel_grid import voxel_grid",
+    }
+    write(tmp_path, {f"torch_geometric/{name}.py": text for name, text in geometric.items()})
+    write(
+        tmp_path,
+        {"lib/pointops/__init__.py": "import pointops_cuda", "torch_scatter/mine.py": "own = 1"},
+    )
+    steps = """
+import importlib.util, torch_pointattn.compat as compat
+compat.install("spconv.pytorch")
+assert [importlib.util.find_spec(x) is None for x in ("spconv", "flash_attn")] == [False, True]
+compat.install("all")
+from torch_scatter.mine import own
+"""
+    run(tmp_path, "-c", INSTALL + steps + STAND_INS + OLD_LINES)
+    with pytest.raises(
+        ValueError, match=r"a name must be all or one of pointops, .* got 'scatter'"
+    ):
+        pa.compat.install("scatter")
+
+
 @pytest.fixture
 def python(tmp_path):
     """The interpreter of a new environment that borrows our packages."""
@@ -151,5 +199,11 @@ def test_enable_reaches_every_process_until_disabled(tmp_path, python):
     run(tmp_path, "-c", OLD_LINES, python=python)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "train.py"
     assert run(tmp_path, *torchrun, python=python) == "torch_pointattn.compat.pointops\n"
+    run(tmp_path, *command, "enable", "spconv", "flash_attn", python=python)
+    run(tmp_path, *command, "disable", "flash_attn", python=python)
+    status = " ".join(run(tmp_path, *command, "status", python=python).split())
+    for name in ("sptr", "spconv"):
+        assert f" {name} -> torch_pointattn.compat.{name} " in status
+    assert " flash_attn -> torch_pointattn" not in status
     assert run(tmp_path, *command, "disable", python=python) == "disabled\n"
     assert run(tmp_path, "-c", probe, python=python) == "False False\n"

@@ -16,6 +16,7 @@ from torch_pointattn.compat import (
     torch_points3d,
     torch_points_kernels,
     torch_scatter,
+    voxel_grid,
 )
 from torch_pointattn.compat._aliases import install
 
@@ -32,4 +33,5 @@ __all__ = [
     "torch_points3d",
     "torch_points_kernels",
     "torch_scatter",
+    "voxel_grid",
 ]

@@ -33,6 +33,7 @@ PACKAGES = {
     "spconv": {"spconv": "spconv"},
     "torch_scatter": {"torch_scatter": "torch_scatter"},
     "torch_cluster": {"torch_cluster": "torch_cluster"},
+    "torch_geometric": {"torch_geometric.nn.pool.voxel_grid": "voxel_grid"},
     "flash_attn": {"flash_attn": "flash_attn"},
     "torch_points_kernels": {"torch_points_kernels": "torch_points_kernels"},
     "torch_points3d": {

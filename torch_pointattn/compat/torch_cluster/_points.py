@@ -114,6 +114,10 @@ def knn_graph(
     return _directed(edges if loop else edges[:, edges[0] != edges[1]], flow)
 
 
+def _present(batch: Tensor) -> Tensor:
+    return batch.bincount() > 0
+
+
 def nearest(
     x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None
 ) -> Tensor:
@@ -123,7 +127,7 @@ def nearest(
         batch_y = y.new_zeros([y.shape[0]], dtype=torch.long) if batch_y is None else batch_y
         if bool((batch_x.diff() < 0).any()) or bool((batch_y.diff() < 0).any()):
             raise ValueError("nearest: batch_x and batch_y must be sorted")
-        if not torch.equal(batch_x.unique_consecutive(), batch_y.unique_consecutive()):
+        if not torch.equal(_present(batch_x), _present(batch_y)):
             raise ValueError("nearest: batch_x and batch_y must have the same clouds")
     return _nearest(_rows(y), _rows(x), 1, batch_y, batch_x, None)[:, 0]
 

@@ -9,7 +9,8 @@ from torch_pointattn.testing.compare import relative_error
 from torch_pointattn.testing.suite.process import ROOT
 
 _ARRAYS = np.load(ROOT / "tests/data/models_golden.npz")
-RECORDINGS = {case["model"]: case for case in json.loads(str(_ARRAYS["cases"]))}
+CASES = json.loads(str(_ARRAYS["cases"]))
+RECORDINGS = {case["model"]: case for case in CASES}
 
 
 def recorded(keys, device):

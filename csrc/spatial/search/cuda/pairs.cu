@@ -124,18 +124,30 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 4 ? 4 : 2)
     measure(queries, first, points, point, measured);
 #pragma unroll 1
     for (int q = 0; q < count; ++q) {
-      const int begin = __shfl_sync(kAllLanes, own_begin, q),
-                end = __shfl_sync(kAllLanes, own_end, q);
-      const int excluded = excludes_self ? first + q : -1;
+      const unsigned begin = __shfl_sync(kAllLanes, own_begin, q),
+                     end = __shfl_sync(kAllLanes, own_end, q);
+      const unsigned excluded = excludes_self ? first + q : -1;
       const List<T> list = list_of(q);
       Candidate<T> bound = from_lane(own_bound, q), nearest = list.read(lane);
-#pragma unroll 1
+      unsigned left = 0;  // which of this lane's points are still to be offered
+      T apart[kPerLane];
+#pragma unroll
       for (int p = 0; p < kPerLane; ++p) {
-        const int64_t other = point + p * kWarp + lane;
-        Candidate<T> found{measured[q][p][lane], static_cast<int>(other)};
-        const bool enters =
-            other >= begin && other < end && other != excluded && found.nearer_than(bound);
-        if (!__any_sync(kAllLanes, enters)) continue;
+        const unsigned other = point + p * kWarp + lane;
+        apart[p] = measured[q][p][lane];
+        left |= (other - begin < end - begin && other != excluded) << p;
+      }
+      while (true) {  // Each lane's nearest comes first, which soon tightens the bound.
+        Candidate<T> found{kInfinity<T>, kNobody};
+        unsigned taken = 0;
+#pragma unroll
+        for (int p = kPerLane - 1; p >= 0; --p) {
+          if (left >> p & 1 && apart[p] <= found.distance)
+            found = {apart[p], static_cast<int>(point + p * kWarp + lane)}, taken = 1 << p;
+        }
+        left ^= taken;
+        const bool enters = found.nearer_than(bound);
+        if (!__any_sync(kAllLanes, enters)) break;
         if (!enters) found = {kInfinity<T>, kNobody};
         Candidate<T> own = nearest;
         for (int slot = 0;; own = list.read((slot += kWarp) + lane)) {

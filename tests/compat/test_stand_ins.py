@@ -1,0 +1,187 @@
+"""The stand-ins for torch_scatter, torch_cluster, flash_attn, and Stratified Transformer's stem."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+
+import torch_pointattn as pa
+from torch_pointattn.compat import (
+    flash_attn,
+    torch_cluster,
+    torch_points3d,
+    torch_points_kernels,
+    torch_scatter,
+)
+from torch_pointattn.compat.voxel_grid import voxel_grid
+from torch_pointattn.testing.inputs import draw_clouds
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+
+REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
+
+
+def clouds(device):
+    xyz, ptr = draw_clouds(40, 0, 3, 25)
+    return xyz.to(device), pa.batch_from_ptr(ptr, len(xyz)).to(device)
+
+
+def masked_distances(xyz, batch):
+    return (xyz[:, None] - xyz).norm(dim=2).masked_fill(batch[:, None] != batch, torch.inf)
+
+
+@pytest.mark.parametrize("script", [lambda f: f, torch.jit.script], ids=["eager", "script"])
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_reductions_and_their_gradients(reduce, script, device):
+    src, bounds = torch.randn(12, 3, device=device, requires_grad=True), [1, 4, 4, 5, 10]
+    rows = [REDUCTIONS[reduce](src[a:b], 0) if a < b else 0 * src[0] for a, b in pairwise(bounds)]
+    expected, indptr = torch.stack(rows), torch.tensor(bounds, device=device)
+    index, order = torch.repeat_interleave(indptr.diff()), torch.randperm(9)
+    with torch.autocast(device, torch.bfloat16):
+        results = [
+            script(torch_scatter.segment_csr)(src, indptr, reduce=reduce),
+            script(torch_scatter.segment_csr)(src.T, indptr[None], reduce=reduce).T,
+            script(torch_scatter.segment_coo)(src[1:10], index, reduce=reduce),
+            script(torch_scatter.scatter)(src[1:10][order].T, index[order], reduce=reduce).T,
+        ]
+    for actual in results:
+        assert_close(actual, expected)
+        assert_close(
+            *(
+                torch.autograd.grad(x.sin().sum(), src, retain_graph=True)
+                for x in (actual, expected)
+            )
+        )
+
+
+def test_scatter_conventions(device):
+    src, index = torch.tensor([[-3, -3, 5, -4], [0, 0, 2, 0]], device=device)
+    assert [x.tolist() for x in torch_scatter.scatter_max(src, index)] == [[-3, 0, 5], [0, 4, 2]]
+    assert torch_scatter.scatter_mean(src, index, dim_size=4).tolist() == [-4, 0, 5, 0]
+    assert torch_scatter.scatter_mul(src, index).tolist() == [-36, 1, 5]
+    out = torch.full((3,), 2, device=device)
+    assert torch_scatter.scatter_min(src, index, out=out)[1].tolist() == [3, 4, 4]
+    assert torch_scatter.scatter_add(src, index, out=out).tolist() == [-14, 2, 7]
+    assert torch_scatter.gather_csr(src[:3], src.new_tensor([0, 1, 1, 3])).tolist() == [-3, 5, 5]
+    ones = torch.ones(5000, dtype=torch.bfloat16, device=device)
+    assert torch_scatter.scatter_mean(ones, 0 * ones.long()).item() == 1
+
+
+def test_composites(device):
+    src, index = (
+        50 * torch.randn(2, 6, device=device),
+        torch.arange(2, device=device)[:, None].expand(2, 6),
+    )
+    flat = src.flatten(), index.flatten()
+    assert_close(torch_scatter.scatter_softmax(*flat), src.softmax(1).flatten())
+    assert_close(torch_scatter.scatter_log_softmax(*flat), src.log_softmax(1).flatten())
+    assert_close(torch_scatter.scatter_logsumexp(*flat), src.logsumexp(1))
+    assert_close(torch_scatter.scatter_std(*flat), src.std(1))
+
+
+@pytest.mark.parametrize("script", [lambda f: f, torch.jit.script], ids=["eager", "script"])
+def test_graphs(script, device):
+    xyz, batch = clouds(device)
+    distance = masked_distances(xyz, batch).fill_diagonal_(torch.inf)
+    near = distance < 0.4
+    expected = (near & (near.cumsum(1) <= 3)).nonzero().T
+    assert_close(
+        script(torch_cluster.radius_graph)(xyz, 0.4, batch, max_num_neighbors=3), expected.flip(0)
+    )
+    values, nearest = distance.topk(4, largest=False)
+    expected = torch.stack([values.isfinite().nonzero()[:, 0], nearest[values.isfinite()]])
+    assert_close(script(torch_cluster.knn_graph)(xyz, 4, batch, flow="target_to_source"), expected)
+    line = torch.arange(3.0, device=device)
+    assert script(torch_cluster.radius)(line, line[:1], 2.0).tolist() == [[0, 0], [0, 1]]
+    assert script(torch_cluster.nearest)(line, 1.4 * line).tolist() == [0, 1, 1]
+
+
+def test_sampling(device):
+    xyz, batch = clouds(device)
+    expected = pa.farthest_point_sample(xyz, pa.ptr_from_batch(batch, 4), ratio=0.25)[0].long()
+    assert_close(torch_cluster.fps(xyz, batch, 0.25, random_start=False), expected)
+    drawn = torch.stack([torch_cluster.fps(xyz, batch, 0.25) for _ in range(9)])
+    assert (batch[drawn] == batch[expected]).all() and len(drawn[:, 0].unique()) > 1
+
+
+def test_voxel_grid_in_both_orders(device):
+    (xyz, batch), size = clouds(device), torch.full((3,), 0.5, device=device)
+    expected = ((2 * xyz).long() * batch.new_tensor([1, 2, 4])).sum(1) + 8 * batch
+    for args, options in [
+        ((0.5, batch), {}),
+        ((batch, size), {}),
+        ((batch,), dict(size=[0.5])),
+        ((), dict(size=size, batch=batch, end=0.99)),
+    ]:
+        assert_close(voxel_grid(xyz, *args, **options, start=0), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_flash_attention(dtype, device):
+    def formula(q, k, v):
+        heads_first = (x.float().transpose(-2, -3) for x in (q, k, v))
+        return (
+            scaled_dot_product_attention(*heads_first, scale=0.3, enable_gqa=True)
+            .transpose(-2, -3)
+            .to(dtype)
+        )
+
+    qkv, kv = (torch.randn(*size, 16, device=device).to(dtype) for size in ((70, 3, 4), (50, 2, 2)))
+    own, other = torch.tensor([[0, 9, 66], [0, 40, 50]], dtype=torch.int32, device=device)
+    close = dict(atol=1e-5 if dtype == torch.float32 else 0.03, rtol=0)
+    with torch.autocast(device, torch.float16):
+        packed = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, own, 57, 0.0, 0.3)
+        cross = flash_attn.flash_attn_varlen_kvpacked_func(
+            qkv[:, 0], kv, own, other, 57, 40, softmax_scale=0.3
+        )
+        dense = flash_attn.flash_attn_qkvpacked_func(qkv.view(2, 35, 3, 4, 16), softmax_scale=0.3)
+    assert_close(packed[9:66], formula(*qkv[9:66].unbind(1)), **close)
+    assert_close(cross[9:66], formula(qkv[9:66, 0], *kv[40:].unbind(1)), **close)
+    assert_close(dense[1], formula(*qkv[35:].unbind(1)), **close)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        dict(dropout_p=0.1),
+        dict(causal=True),
+        dict(window_size=(3, 3)),
+        dict(alibi_slopes=torch.ones(2)),
+        dict(deterministic=True),
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_flash_attention_refuses_what_it_does_not_do(option):
+    with pytest.raises(
+        NotImplementedError, match=f"torch_pointattn serves .*{next(iter(option))}="
+    ):
+        flash_attn.flash_attn_varlen_qkvpacked_func(
+            torch.ones(2, 3, 2, 8), torch.tensor([0, 2]), 2, **option
+        )
+
+
+def test_ball_query_and_kernel_point_convolution(device):
+    xyz, batch = clouds(device)
+    distance = masked_distances(xyz, batch)
+    index, squared = torch_points_kernels.ball_query(
+        0.4, 5, xyz, xyz, "partial_dense", batch, batch
+    )
+    for row, found, own in zip(distance, index.tolist(), squared, strict=True):
+        assert found == [*(row <= 0.4).nonzero()[:, 0].tolist(), *[-1] * 5][:5]
+        assert_close(own, row[found].square().where(own >= 0, -1))
+    layer = torch_points3d.KPConvLayer(2, 3, 0.2, add_one=True).to(device)
+    assert layer.K_points[1:].norm(dim=1).mean().item() == pytest.approx(0.3, rel=0.05)
+    assert torch.pdist(layer.K_points).min() > 0.2
+    x = torch.cat([torch.ones_like(xyz[:, :1]), xyz[:, 1:]], 1)
+    apart = (xyz[index] - xyz[:, None])[:, :, None] - layer.K_points
+    influence = (1 - apart.norm(dim=3) / 0.2).clamp(min=0) * (index >= 0)[..., None]
+    expected = torch.einsum("nkp,nkc,pcd->nd", influence, x[index], layer.weight)
+    assert_close(layer(xyz, xyz, index, x[:, 1:]), expected)
+    assert_close(
+        torch_points3d.FastBatchNorm1d(3).to(device)(xyz).std(0),
+        torch.ones_like(xyz[0]),
+        atol=0.01,
+        rtol=0,
+    )
