@@ -48,7 +48,7 @@ def test_equals_the_formula(name, dtype, training, device):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("channels", "groups", "slots"),
-    [(3, 1, 2), (15, 5, 33), (64, 8, 16), (210, 70, 3), (256, 32, 4)],
+    [(3, 1, 2), (15, 5, 33), (48, 6, 16), (64, 8, 9), (210, 70, 3), (256, 32, 4)],
 )
 @main_layers
 def test_sizes(name, channels, groups, slots, dtype, device, either_mode):
@@ -63,9 +63,9 @@ def test_many_points(name, device, either_mode):
 @pytest.mark.parametrize("form", ["relation", "product", "weighted"])
 def test_operator_gives_the_derivatives_of_its_form(form, device):
     torch.manual_seed(0)
-    shapes = dict(edge=(5, 19, 3), q=(19, 20), k=(7, 20), offsets=(5, 19, 2), mix=(3, 20))
-    shapes |= dict(hidden=(18, 2), encoder=(20, 18))
-    shapes |= dict(affine=(2, 20), drift=(2, 20)) if form == "relation" else {}
+    shapes = dict(edge=(5, 19, 3), q=(19, 21), k=(7, 21), offsets=(5, 19, 2), mix=(3, 21))
+    shapes |= dict(hidden=(18, 2), encoder=(21, 18))
+    shapes |= dict(affine=(2, 21), drift=(2, 21)) if form == "relation" else {}
     given = {
         name: torch.randn(shape, dtype=torch.float64).to(device) for name, shape in shapes.items()
     }

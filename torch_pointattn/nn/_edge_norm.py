@@ -24,6 +24,14 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def in_packs(x: Tensor, *axes: int) -> Tensor:
+    """Pad axes with zeros to multiples of 4, or the kernels would copy a tensor for each edge."""
+    pads = [
+        n for axis in reversed(range(x.dim())) for n in (0, -x.shape[axis] % 4 * (axis in axes))
+    ]
+    return nn.functional.pad(x, pads) if any(pads) else x
+
+
 class Neighborhood(NamedTuple):
     """The edges from each point to its K neighbours, which any number of layers can share."""
 
@@ -37,15 +45,18 @@ class Neighborhood(NamedTuple):
     @classmethod
     def of(cls, xyz: Tensor, index: Tensor, valid: Tensor | None = None) -> "Neighborhood":
         """Measure the edges of an (N, K) index."""
-        (points, slots), xyz = index.shape, widened(xyz)
+        (points, slots), xyz = index.shape, nn.functional.pad(widened(xyz), (0, 1))  # whole packs
         offsets = group_relative(xyz, xyz, index)
         edges = slots * (xyz.new_ones(points) if valid is None else valid.to(xyz.dtype)).sum()
         with torch.autocast(xyz.device.type, enabled=False):
-            rows = offsets.flatten(1)  # A product of three columns would leave a GPU idle.
-            products = (rows.T @ rows).view(slots, 3, slots, 3).diagonal(0, 0, 2).sum(2)
-        mean = rows.sum(0).view(slots, 3).sum(0) / edges.clamp(min=1)
-        squares = products - edges * mean[:, None] * mean
-        offsets = nn.functional.pad(offsets.transpose(0, 1), (0, 1), value=1).contiguous()
+            rows = offsets.flatten(1)  # A product of four columns would leave a GPU idle.
+            products = (rows.T @ rows).view(slots, 4, slots, 4).diagonal(0, 0, 2).sum(2)[:3, :3]
+        mean = rows.sum(0).view(slots, 4).sum(0)[:3] / edges.clamp(min=1)
+        squares, one = (
+            products - edges * mean[:, None] * mean,
+            torch.arange(4, device=xyz.device) == 3,
+        )
+        offsets = offsets.transpose(0, 1).contiguous() + one
         return cls(index.T.contiguous(), offsets, valid, edges, mean, squares)
 
     def fold(self, linear: Any, norm: Any) -> Tensor:
@@ -118,20 +129,24 @@ def norm_relu_linear(
 ) -> Tensor:
     """Return ``relu(norm(k[j] - q[i] + d + shift)) @ weight.T`` for all ``count`` edges.
 
-    The mean of ``k[j] - q[i] + d`` must not dwarf its deviation, since one sweep sums both.
+    The channels of ``x`` and of the result are ``in_packs``. The mean of ``k[j] - q[i] + d`` must
+    not dwarf its deviation, since one sweep sums both.
     """
     gain, bias, weight = widened(norm.weight), widened(norm.bias), widened(weight)
     mean, variance = norm.running_mean, widened(norm.running_var)
     if norm.training:
-        halves, sums = partials(x, "drift")[0].unbind()
+        halves, sums = partials(x, "drift")[0][:, : len(gain)].unbind()
         count = count.to(sums.dtype)
         own = sums / count.clamp(min=1)
         count, mean, variance = track(
             norm, count, own + shift, (2 * halves - own * sums).clamp(min=0)
         )
-    mean, scale = mean - shift, (variance + norm.eps).rsqrt()
+        bias = bias + 0 * shift  # The norm cancels the shift, whose gradient is zeros.
+    gain, bias, mean, scale = [
+        in_packs(v, 0) for v in (gain, bias, mean - shift, (variance + norm.eps).rsqrt())
+    ]
+    weight = in_packs(weight, 0, 1)
     if not norm.training or (not torch.compiler.is_compiling() and is_transformed()):
         return partials(changed(x, mix=weight, affine=_line(gain, bias, mean, scale)), "edge")[0]
-    bias = bias + 0 * shift  # The norm cancels the shift, whose gradient is zeros.
     inputs = [getattr(x, name) for name in _INPUTS]
     return _Normalised.apply(*peers_of(norm), weight, gain, bias, mean, scale, count, *inputs)

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_pointattn.nn._base import Layer
-from torch_pointattn.nn._edge_norm import FoldedLinear, Neighborhood, norm_relu_linear, widened
+from torch_pointattn.nn._edge_norm import (
+    FoldedLinear,
+    Neighborhood,
+    in_packs,
+    norm_relu_linear,
+    widened,
+)
 from torch_pointattn.nn._norm import BatchNorm, Layers, PointNorm
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._relation import Relation, changed, partials
@@ -107,12 +113,15 @@ class PointTransformerLayer(_VectorAttention):
         if first_norm.training and q.element_size() > 2:  # Half types have lost more already.
             centre = (k - q).detach().sum(0) / torch.sym_max(q.shape[0], 1)
             q, shift = q + centre, bias + centre
-        logits = norm_relu_linear(changed(x, q=q, k=k), shift, first_norm, first.weight, near.edges)
+        relation = changed(x, q=in_packs(q, 1), k=in_packs(k, 1), encoder=in_packs(x.encoder, 0))
+        logits = norm_relu_linear(relation, shift, first_norm, first.weight, near.edges)
         weights = _weights(logits, widened(first.bias), second_norm, second, near)
         shares = torch.eye(self.groups, dtype=bias.dtype, device=q.device).repeat(
             1, v.shape[1] // self.groups
         )
-        out = partials(changed(x, edge=weights, k=v, mix=shares, form="weighted"), "q")[0]
+        out = partials(
+            changed(x, edge=weights, k=v, mix=in_packs(shares, 0), form="weighted"), "q"
+        )[0]
         return out + (bias if near.keys.shape[0] else 0 * bias).to(
             out.dtype
         )  # The weights sum to 1.
@@ -200,18 +209,25 @@ class GroupedVectorAttention(_VectorAttention):
         x = narrow = Relation(index_=near.keys)
         if self.linear_p_bias is not None:
             x, bias = _encoding(self.linear_p_bias, near, q)
-            narrow, shift = changed(x, encoder=mix @ x.encoder), shift + (mix * bias).sum(1)
+            narrow, shift = (
+                changed(x, encoder=in_packs(mix, 0) @ x.encoder),
+                shift + (mix * bias).sum(1),
+            )
             v = v + bias.to(v.dtype)
         products, per_point = None, mix
         if self.linear_p_multiplier is not None:
             factors, factor = _encoding(self.linear_p_multiplier, near, q)
-            products = partials(changed(factors, q=q, k=k, mix=mix, form="product"), "edge")[0]
+            products = partials(
+                changed(factors, q=q, k=k, mix=in_packs(mix, 0), form="product"), "edge"
+            )[0]
             per_point = mix * factor
-        per_point = per_point.T.to(q.dtype)
+        per_point, same = in_packs(per_point, 0).T.to(q.dtype), in_packs(same, 0, 1)
         logits = partials(changed(narrow, q=q @ per_point, k=k @ per_point, mix=same), "edge")[0]
 
         weights = _weights(
             logits if products is None else logits + products, shift, norm.norm, second, near
         )
-        x = changed(x, edge=weights, k=v, mix=shares, form="weighted", skips_missing=True)
+        x = changed(
+            x, edge=weights, k=v, mix=in_packs(shares, 0), form="weighted", skips_missing=True
+        )
         return partials(x, "q")[0]

@@ -11,6 +11,12 @@
 namespace pointattn::attention::relation {
 namespace {
 
+// The squares that hold an axis, with room for a chunk of fixed width that reaches beyond it.
+template <typename T>
+POINTATTN_HOST_DEVICE int packed_squares(int size) {
+  return squares_for(size) + (sizeof(T) == 2 && size > 0 ? 2 : 0);
+}
+
 template <typename A>
 struct Unpacked {
   const A* data;
@@ -42,21 +48,21 @@ View<T> make_view(Device<target>& device, const Params& x) {
     const std::optional<Tensor>& tensor = given[operand];
     const int rows = tensor ? tensor->size(is_transposed) : 0,
               columns = tensor ? tensor->size(!is_transposed) : 0;
-    size += int64_t{kArea} * squares_for(rows) * squares_for(columns);
+    size += int64_t{kArea} * packed_squares<T>(rows) * packed_squares<T>(columns);
     sources[m++] = {tensor ? input_data<A>(*tensor) : nullptr, rows, columns, is_transposed, size};
   }
   T* const packed = device.template allocate<T>(size);
   for (int m = 0; m < std::ssize(sources); ++m) {
     std::get<0>(list[m]) = {packed + (m ? sources[m - 1].end : 0), sources[m].rows,
-                            squares_for(sources[m].columns)};
+                            packed_squares<T>(sources[m].columns)};
   }
-  const int channels = x.channels, line_size = 2 * kSide * squares_for(channels);
+  const int channels = x.channels, line_size = 2 * kSide * packed_squares<T>(channels);
   const A* const affine = given[kAffine] ? input_data<A>(*given[kAffine]) : nullptr;
   const A* const drift = given[kDrift] ? input_data<A>(*given[kDrift]) : nullptr;
   A* const lines = device.template allocate<A>(2 * line_size);
   view.affine = affine ? lines : nullptr, view.drift = drift ? lines + line_size : nullptr;
   const IndexView index = view.index;
-  const int64_t asserted = target == Target::cuda ? index.size : 0;
+  const int64_t asserted = target == Target::cuda ? ceil_div(index.size, 8) : 0;
   device.for_each(std::max({size, asserted, int64_t{line_size}}), [=] POINTATTN_KERNEL(int64_t i) {
     if (i < line_size) {
       const int channel = i / (2 * kSide) * kSide + i % kSide,
@@ -64,12 +70,18 @@ View<T> make_view(Device<target>& device, const Params& x) {
       lines[i] = affine && channel < channels ? affine[at] : 0;
       lines[line_size + i] = drift && channel < channels ? drift[at] : 0;
     }
-    if (i < asserted) Device<target>::expect(index.allows(index[i]));
+    bool is_allowed = true;
+    POINTATTN_UNROLL
+    for (int j = 0; j < 8; ++j) {
+      if (i < asserted && i + j * asserted < index.size)
+        is_allowed &= index.allows(index[i + j * asserted]);
+    }
+    Device<target>::expect(is_allowed);
     if (i >= size) return;
     int64_t begin = 0;
     for (const Unpacked<A>& source : sources) {
       if (i >= begin && i < source.end) {
-        const int square = (i - begin) / kArea, across = squares_for(source.columns);
+        const int square = (i - begin) / kArea, across = packed_squares<T>(source.columns);
         const Place place = packed_place<T>(i % kArea);
         const int64_t row = square / across * kSide + place.row,
                       column = square % across * kSide + place.column;
@@ -132,12 +144,12 @@ void copy_keys(Device<target>& device, IndexView index, int64_t slots, int64_t p
   });
 }
 
-template <typename T, Form form, bool kIsNarrow, typename Runner>
+template <typename T, Form form, int kWidth, typename Runner>
 void sweep_rows(Runner& runner, const View<T>& view, const Operands& wanted) {
   using A = Acc<T>;
   const int64_t tiles = ceil_div(view.points, kSide);
   const std::optional<Tensor>& dk = wanted[kKey];
-  RowSweep<T, form, kIsNarrow> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
+  RowSweep<T, form, kWidth> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
   const bool scatters = dk && dk->dim() == 2;
   if (scatters) runner.clear(*dk);
   const int64_t slab = std::min(runner.slab(view), tiles);
@@ -168,23 +180,23 @@ int64_t count_parts_of(const Runner& runner, const Sweep& sweep) {
   return ceil_div(tiles, ceil_div(tiles, most));
 }
 
-template <typename T, Form form, bool kIsNarrow, typename Runner>
+template <typename T, Form form, int kWidth, typename Runner>
 void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>& dmix,
                 const std::optional<Tensor>& dline, bool is_of_drift) {
-  SumSweep<T, form, kIsNarrow> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
+  SumSweep<T, form, kWidth> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
   sweep.parts = count_parts_of(runner, sweep);
   PartSums<Acc<T>, Runner::kOwnTarget> of_mix(runner, dmix, sweep.parts),
-      of_line(runner, dline, sweep.parts * kSide);
+      of_line(runner, dline, sweep.parts * sweep.kLineRows);
   sweep.dmix = of_mix.table, sweep.dline = of_line.table;
   runner.run(sweep, sweep.parts * sweep.tasks_per_part());
   of_mix.finish(), of_line.finish();
 }
 
-template <typename T, Form form, bool kIsNarrow, typename Runner>
+template <typename T, Form form, int kWidth, int kUnits, typename Runner>
 void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) {
-  EncoderSweep<T, form, kIsNarrow> sweep{view};
+  EncoderSweep<T, form, kWidth, kUnits> sweep{view};
   sweep.parts = count_parts_of(runner, sweep);
-  const int chunks = Chunk::number(view.channels, sweep.kChunk);
+  const int chunks = decltype(sweep)::Channels::number(view.channels);
   PartSums<Acc<T>, Runner::kOwnTarget> of_hidden(runner, wanted[kHidden], sweep.parts * chunks),
       of_encoder(runner, wanted[kEncoder], sweep.parts);
   sweep.dhidden = of_hidden.table, sweep.dencoder = of_encoder.table;
@@ -192,34 +204,51 @@ void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) 
   of_hidden.finish(), of_encoder.finish();
 }
 
-template <typename T, Form form, bool kIsNarrow, typename Runner>
+template <typename T, Form form, int kWidth, typename Runner>
 void run_form(Runner& runner, const View<T>& view, const Operands& wanted) {
   if (wanted[kEdge]) {
-    EdgeSweep<T, form, kIsNarrow> sweep{view, Table<T>(wanted[kEdge]), squares_for(view.points), 1};
+    EdgeSweep<T, form, kWidth> sweep{view, Table<T>(wanted[kEdge]), squares_for(view.points), 1};
     sweep.span =
         std::clamp<int64_t>(sweep.tasks() / (4 * runner.teams(sweep)), 1, std::max(view.slots, 1));
     runner.run(sweep, sweep.tasks());
   }
-  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form, kIsNarrow>(runner, view, wanted);
-  if (wanted[kMix] || wanted[kAffine])
-    sweep_sums<T, form, kIsNarrow>(runner, view, wanted[kMix], wanted[kAffine], false);
+  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form, kWidth>(runner, view, wanted);
+  constexpr int kSumWidth =
+      kWidth && form != Form::relation ? 2 : kWidth;  // which is seldom wanted
+  if (wanted[kMix] || wanted[kAffine]) {
+    sweep_sums<T, form, kSumWidth>(runner, view, wanted[kMix], wanted[kAffine], false);
+  }
   if (wanted[kDrift])
-    sweep_sums<T, form, kIsNarrow>(runner, view, std::nullopt, wanted[kDrift], true);
-  if (wanted[kHidden] || wanted[kEncoder]) sweep_encoder<T, form, kIsNarrow>(runner, view, wanted);
+    sweep_sums<T, form, kSumWidth>(runner, view, std::nullopt, wanted[kDrift], true);
+  if (!wanted[kHidden] && !wanted[kEncoder]) return;
+  if constexpr (kWidth > 1 && form != Form::product) {
+    if (view.hidden <= kSide) return sweep_encoder<T, form, kWidth, 1>(runner, view, wanted);
+  }
+  sweep_encoder<T, form, kWidth, kWidth ? 3 : 0>(runner, view, wanted);
+}
+
+// Wider chunks repeat less work, unless much of the last one is empty.
+template <typename T, Form form, typename Runner>
+void choose_width(Runner& runner, const View<T>& view, const Operands& wanted) {
+  const int squares = squares_for(view.channels);
+  if constexpr (sizeof(T) > 2) {
+    run_form<T, form, 0>(runner, view, wanted);
+  } else if (form == Form::relation && squares == 1) {
+    run_form<T, form, form == Form::relation ? 1 : 2>(runner, view, wanted);
+  } else if (squares <= 2 || squares == 4 || squares == 7 || squares == 10) {
+    run_form<T, form, 2>(runner, view, wanted);
+  } else {
+    run_form<T, form, form == Form::product ? 2 : 3>(runner, view, wanted);
+  }
 }
 
 template <typename T, typename Runner>
 void find_partials(const Params& x) {
   Runner runner(*x.given[kKey]);
   const View<T> view = make_view<T>(runner, x);
-  if constexpr (sizeof(T) == 2) {
-    if (x.form == Form::relation && x.channels <= kSide && x.groups <= kSide) {
-      return run_form<T, Form::relation, true>(runner, view, x.wanted);
-    }
-  }
-  if (x.form == Form::relation) run_form<T, Form::relation, false>(runner, view, x.wanted);
-  if (x.form == Form::product) run_form<T, Form::product, false>(runner, view, x.wanted);
-  if (x.form == Form::weighted) run_form<T, Form::weighted, false>(runner, view, x.wanted);
+  if (x.form == Form::relation) choose_width<T, Form::relation>(runner, view, x.wanted);
+  if (x.form == Form::product) choose_width<T, Form::product>(runner, view, x.wanted);
+  if (x.form == Form::weighted) choose_width<T, Form::weighted>(runner, view, x.wanted);
 }
 
 }  // namespace

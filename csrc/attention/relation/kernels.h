@@ -20,7 +20,8 @@ namespace pointattn::attention::relation {
 
 enum class Form { relation, product, weighted };
 
-// Those before kMix have the features' type, and the others its accumulation type.
+// The kernels get G, C, A and H as multiples of 4. The operands before kMix have the features'
+// type, and the others its accumulation type.
 enum Operand {
   kEdge,     // (K, N, G)
   kQuery,    // (N, C)

@@ -1,3 +1,5 @@
+#include <torch/csrc/stable/ops.h>
+
 #include "attention/relation/kernels.h"
 #include "core/checks.h"
 #include "core/library.h"
@@ -14,6 +16,30 @@ constexpr int kMostAxes = 16;
 // Operands that are absent or of another rank are refused later, by their shapes.
 int64_t size_of(const Optional& tensor, int64_t axis) {
   return tensor && axis < tensor->dim() ? tensor->size(axis) : 0;
+}
+
+// Cuts off or appends zeros, along the last two axes.
+Tensor resized(const Tensor& x, const std::vector<int64_t>& sizes) {
+  const int64_t last = x.dim() - 1, columns = sizes[last] - x.size(last),
+                rows = sizes[last - 1] - x.size(last - 1);
+  const auto address = reinterpret_cast<uintptr_t>(x.const_data_ptr());
+  const bool is_in_packs = address % (4 * x.element_size()) == 0 && x.stride(last - 1) % 4 == 0;
+  if (columns == 0 && rows == 0 && is_in_packs) return x;
+  return as_contiguous(torch::stable::pad(x, {0, columns, 0, rows}));
+}
+
+std::array<std::vector<int64_t>, kOperands> sizes_of(const Params& x, const Tensor& k) {
+  std::vector<int64_t> keys = k.sizes().vec();
+  keys.back() = x.channels;
+  return {{{x.slots, x.points, x.groups},
+           {x.points, x.channels},
+           keys,
+           {x.slots, x.points, x.axes},
+           {x.groups, x.channels},
+           {2, x.channels},
+           {2, x.channels},
+           {x.hidden, x.axes},
+           {x.channels, x.hidden}}};
 }
 
 void check_choices(const Checks& check, const Params& x, const std::vector<int64_t>& wanted) {
@@ -74,32 +100,28 @@ std::vector<Tensor> relation_partials(const Optional& edge, const Optional& q, c
     x.valid = as_contiguous(*valid);
   }
 
-  const std::vector<int64_t> sizes[kOperands] = {{x.slots, x.points, x.groups},
-                                                 {x.points, x.channels},
-                                                 {k.sizes().begin(), k.sizes().end()},
-                                                 {x.slots, x.points, x.axes},
-                                                 {x.groups, x.channels},
-                                                 {2, x.channels},
-                                                 {2, x.channels},
-                                                 {x.hidden, x.axes},
-                                                 {x.channels, x.hidden}};
+  const auto sizes = sizes_of(x, k);
+  for (int* size : {&x.groups, &x.channels, &x.axes, &x.hidden}) *size = ceil_div(*size, 4) * 4;
+  const auto padded = sizes_of(x, k);
   const ScalarType wide = acc_type(k), narrow = k.is_cpu() ? wide : k.scalar_type();
   for (int i = 0; i < kOperands; ++i) {
     if (!given[i]) continue;
     const Shape shape(sizes[i].begin(), sizes[i].end());
     const Tensor rows = i < kMix ? check.features(kNames[i], *given[i], shape)
                                  : check.table(kNames[i], *given[i], shape);
-    x.given[i] = cast(rows.dim() == 3 ? as_contiguous(rows) : rows, i < kMix ? narrow : wide);
+    x.given[i] = resized(
+        cast(rows.dim() == 3 ? as_contiguous(rows) : rows, i < kMix ? narrow : wide), padded[i]);
   }
   for (const int64_t i : wanted) {
-    x.wanted[i] = empty(k, sizes[i], i >= kMix || (i == kKey && index) ? wide : narrow);
+    x.wanted[i] = empty(k, padded[i], i >= kMix || (i == kKey && index) ? wide : narrow);
   }
   on_target([&](auto target) { Kernels<target>::partials(x); });
 
   std::vector<Tensor> results;
   for (const int64_t i : wanted) {
     const ScalarType usual = i < kMix ? k.scalar_type() : wide;
-    results.push_back(cast(*x.wanted[i], given[i] ? given[i]->scalar_type() : usual));
+    results.push_back(
+        cast(resized(*x.wanted[i], sizes[i]), given[i] ? given[i]->scalar_type() : usual));
   }
   return results;
 }

@@ -7,7 +7,7 @@
 //   write(table, picks, column, x), and on CUDA add
 //   look_ahead(table, picks, column, count)   may prefetch
 //   repeated(values)                16 aligned values, in every row
-//   widened(x), narrowed<T>(x)
+//   widened(x), narrowed<T>(x), rectified<T>(x)   the last narrows after a ReLU, and keeps NaN
 //   multiply(c, a, weights, depth)  c += a w, for packed weights of so many rows
 //   packed_place<T>(i)              the row and the column of element i of those
 //   add_outer(c, turned(a), turned(b))
@@ -24,22 +24,17 @@ POINTATTN_HOST_DEVICE constexpr int squares_for(int size) {
   return (size + kSide - 1u) / kSide;
 }
 
-// Rows of a tensor. If that is absent, they have no width.
+// Rows of a tensor, in aligned packs of four elements. If that is absent, they have no width.
 template <typename T>
 struct Table {
   T* data = nullptr;
   uint32_t pitch = 0;  // in bytes
   int width = 0;
-  bool has_packs = false;  // whether four elements can be moved at once
 
   Table() = default;
 
   POINTATTN_HOST_DEVICE Table(T* data, int64_t stride, int width)
-      : data(data),
-        pitch(stride * sizeof(T)),
-        width(width),
-        has_packs((stride | width) % 4 == 0 &&
-                  reinterpret_cast<uintptr_t>(data) % (4 * sizeof(T)) == 0) {}
+      : data(data), pitch(stride * sizeof(T)), width(width) {}
 
   explicit Table(const std::optional<Tensor>& tensor) {
     if (!tensor) return;

@@ -35,33 +35,35 @@ struct View {
   int channels, groups, hidden;
 };
 
-// Some consecutive squares of an axis.
+// Consecutive squares of an axis. With a kWidth there are so many, some perhaps beyond the end,
+// which leaves no branch between their instructions. Otherwise there are up to kUsual.
+template <int kWidth, int kUsual>
 struct Chunk {
+  static constexpr int kMost = kWidth ? kWidth : kUsual;
+
   int first, count;
 
-  // There are as few chunks as hold `most` squares at most, and they are about equal.
-  POINTATTN_HOST_DEVICE static int number(int size, int most) {
-    return (squares_for(size) + most - 1) / most;
+  POINTATTN_HOST_DEVICE static int number(int size) {
+    return (squares_for(size) + kMost - 1u) / kMost;
   }
 
-  POINTATTN_TEAM static Chunk of(int i, int size, int most) {
-    const int squares = squares_for(size), chunks = number(size, most);
-    if (chunks == 1 || most == 1) return {i, most == 1 ? 1 : squares};
-    const int first = i * squares / chunks;
+  POINTATTN_TEAM static Chunk of(int i, int size) {
+    if (kWidth) return {i * kWidth, kWidth};
+    const int squares = squares_for(size), chunks = number(size), first = i * squares / chunks;
     return {first, (i + 1) * squares / chunks - first};
   }
 
   POINTATTN_TEAM int column(int f) const { return (first + f) * kSide; }
-};
 
-// Calls f with 0 to below `count`, in a loop that unrolls, so that f can index registers.
-template <int kMost, typename F>
-POINTATTN_TEAM void for_squares(int count, F f) {
-  POINTATTN_UNROLL
-  for (int i = 0; i < kMost; ++i) {
-    if (i < count) f(i);
+  // Calls f with 0 to below `count`, in a loop that unrolls, so that f can index registers.
+  template <typename F>
+  POINTATTN_TEAM void each(F f) const {
+    POINTATTN_UNROLL
+    for (int i = 0; i < kMost; ++i) {
+      if (kWidth || i < count) f(i);
+    }
   }
-}
+};
 
 template <typename F, typename A, typename... Others>
 POINTATTN_TEAM Square<A> map(F f, const Square<A>& first, const Others&... others) {
@@ -86,12 +88,7 @@ POINTATTN_TEAM Square<A> operator*(const Square<A>& a, const Square<A>& b) {
   return map([](A x, A y) { return x * y; }, a, b);
 }
 
-// Both pass NaN on.
-template <typename A>
-POINTATTN_TEAM Square<A> rectified(const Square<A>& z) {
-  return map([](A x) { return x < 0 ? 0 : x; }, z);
-}
-
+// It passes NaN on.
 template <typename A>
 POINTATTN_TEAM Square<A> where_positive(const Square<A>& z, const Square<A>& values) {
   return map([](A x, A value) { return x <= 0 ? 0 : value; }, z, values);
@@ -128,15 +125,17 @@ struct Line {
   }
 };
 
-// A tile of 16 points, and a chunk of at most kChunk squares of their channels.
-template <typename T, Form form, int kChunk>
+// A tile of 16 points, and one chunk of their channels at a time.
+template <typename T, Form form, typename Chunk>
 class Terms {
  public:
   using A = Acc<T>;
 
   const Picks points, counted;  // the second without those that are not valid
   Picks edges, keys;
+  Chunk chunk;
   Square<T> offsets;
+  Square<A> w[Chunk::kMost];
 
   POINTATTN_TEAM Terms(const View<T>& view, int tile)
       : points(pick([&](int r) {
@@ -173,33 +172,39 @@ class Terms {
     return pick([&](int r) { return view_.skips_missing && keys.rows[r] < 0 ? -1 : rows.rows[r]; });
   }
 
-  POINTATTN_TEAM void read_queries(Chunk chunk) {
-    for_squares<kChunk>(chunk.count,
-                        [&](int f) { q_[f] = read(view_.q, points, chunk.column(f)); });
+  POINTATTN_TEAM void take(Chunk its_chunk) {
+    chunk = its_chunk;
+    chunk.each([&](int f) { q_[f] = read(view_.q, points, chunk.column(f)); });
   }
 
   // Reads the keys and encodes the positions.
-  POINTATTN_TEAM void relate(Chunk chunk) {
-    for_squares<kChunk>(chunk.count,
-                        [&](int f) { k_[f] = read(view_.k, keys, chunk.column(f)), d_[f] = {}; });
-    POINTATTN_ROLLED
-    for (int h = 0; h < squares_for(view_.hidden); ++h) {
-      const Square<T> active = narrowed<T>(rectified(hidden(h)));
-      for_squares<kChunk>(
-          chunk.count, [&](int f) { view_.to_channels.apply(d_[f], active, h, chunk.first + f); });
+  POINTATTN_TEAM void relate() {
+    chunk.each([&](int f) { k_[f] = read(view_.k, keys, chunk.column(f)); });
+    chunk.each([&](int f) { d_[f] = {}; });
+    const auto encode = [&](int h) {
+      const Square<T> active = rectified<T>(hidden(h));
+      chunk.each([&](int f) { view_.to_channels.apply(d_[f], active, h, chunk.first + f); });
+    };
+    int h = 0;
+    if constexpr (sizeof(T) == 2) {  // The tensor cores wait less with two at a time.
+      POINTATTN_ROLLED
+      for (; h + 1 < squares_for(view_.hidden); h += 2) encode(h), encode(h + 1);
+      if (h < squares_for(view_.hidden)) encode(h);
+    } else {
+      POINTATTN_ROLLED
+      for (; h < squares_for(view_.hidden); ++h) encode(h);
     }
   }
 
   // Finds the weights, and perhaps the relations while the edges' values arrive.
-  POINTATTN_TEAM void weigh(Chunk chunk, bool relates) {
+  POINTATTN_TEAM void weigh(bool relates) {
     Square<T> given = edge(0);
-    if (relates) relate(chunk);
-    for_squares<kChunk>(chunk.count, [&](int f) { w_[f] = {}; });
+    if (relates) relate();
+    chunk.each([&](int f) { w[f] = {}; });
     POINTATTN_ROLLED
     for (int g = 0; g < squares_for(view_.edge.width); ++g) {
       if (g > 0) given = edge(g);
-      for_squares<kChunk>(
-          chunk.count, [&](int f) { view_.from_groups.apply(w_[f], given, g, chunk.first + f); });
+      chunk.each([&](int f) { view_.from_groups.apply(w[f], given, g, chunk.first + f); });
     }
   }
 
@@ -212,41 +217,41 @@ class Terms {
     return z;
   }
 
-  POINTATTN_TEAM Line<A> affine(int column) const { return line(view_.affine, column); }
   POINTATTN_TEAM Square<A> x(int f) const { return apart(f) + d_[f]; }
 
   // What w multiplies.
-  POINTATTN_TEAM Square<A> value(int f, int column) const {
-    if (form == Form::product) return apart(f) * d_[f];
-    if (form == Form::weighted) return widened(q_[f]) * (widened(k_[f]) + d_[f]);
-    return view_.affine ? rectified(affine(column).at(x(f))) : x(f);
+  POINTATTN_TEAM void find_values(Square<T> (&values)[Chunk::kMost]) const {
+    if (form == Form::relation && view_.affine) {
+      return chunk.each([&](int f) { values[f] = rectified<T>(line(view_.affine, f).at(x(f))); });
+    }
+    chunk.each([&](int f) {
+      if (form == Form::relation) values[f] = narrowed<T>(x(f));
+      if (form == Form::product) values[f] = narrowed<T>(apart(f) * d_[f]);
+      if (form == Form::weighted)
+        values[f] = narrowed<T>(widened(q_[f]) * (widened(k_[f]) + d_[f]));
+    });
   }
 
   // The derivative by the argument of the ReLU.
-  POINTATTN_TEAM Square<A> gated(int f, const Line<A>& line) const {
-    return where_positive(line.at(x(f)), w_[f]);
+  POINTATTN_TEAM Square<A> gated(int f) const {
+    return where_positive(line(view_.affine, f).at(x(f)), w[f]);
   }
 
-  POINTATTN_TEAM Square<A> by_key(int f, int column) const {
-    if (form == Form::product) return w_[f] * d_[f];
-    if (form == Form::weighted) return w_[f] * widened(q_[f]);
-    Square<A> sum = w_[f];
-    if (view_.affine) {
-      const Line<A> line = affine(column);
-      sum = line.slope * gated(f, line);
-    }
-    if (view_.drift) sum = sum + only(counted, line(view_.drift, column).at(x(f)));
-    return sum;
+  // Turns w into the derivative by the keys, or else by the encoded positions.
+  POINTATTN_TEAM void pull(bool by_key) {
+    if (form == Form::product)
+      chunk.each([&](int f) { w[f] = w[f] * (by_key ? d_[f] : apart(f)); });
+    if (form == Form::weighted) chunk.each([&](int f) { w[f] = w[f] * widened(q_[f]); });
+    if (form != Form::relation) return;
+    if (view_.affine) chunk.each([&](int f) { w[f] = line(view_.affine, f).slope * gated(f); });
+    if (view_.drift)
+      chunk.each([&](int f) { w[f] = w[f] + only(counted, line(view_.drift, f).at(x(f))); });
   }
 
-  POINTATTN_TEAM Square<A> by_position(int f, int column) const {
-    return form == Form::product ? w_[f] * apart(f) : by_key(f, column);
-  }
+  // For Form::weighted. In the others it is the opposite of that by the keys.
+  POINTATTN_TEAM Square<A> by_query(int f) const { return w[f] * (widened(k_[f]) + d_[f]); }
 
-  // For Form::weighted. In the others it is -by_key.
-  POINTATTN_TEAM Square<A> by_query(int f) const { return w_[f] * (widened(k_[f]) + d_[f]); }
-
-  // Whether by_key and by_position need relate().
+  // Whether pull() needs relate().
   POINTATTN_TEAM bool is_curved() const {
     return form == Form::product || (form == Form::relation && (view_.affine || view_.drift));
   }
@@ -254,7 +259,8 @@ class Terms {
  private:
   POINTATTN_TEAM Square<A> apart(int f) const { return widened(k_[f]) - widened(q_[f]); }
 
-  POINTATTN_TEAM static Line<A> line(const A* lines, int column) {
+  POINTATTN_TEAM Line<A> line(const A* lines, int f) const {
+    const int column = chunk.column(f);
     return {repeated(lines + 2 * column), repeated(lines + 2 * column + kSide)};
   }
 
@@ -270,8 +276,8 @@ class Terms {
   }
 
   const View<T>& view_;
-  Square<T> q_[kChunk], k_[kChunk];
-  Square<A> d_[kChunk], w_[kChunk];
+  Square<T> q_[Chunk::kMost], k_[Chunk::kMost];
+  Square<A> d_[Chunk::kMost];
 };
 
 }  // namespace

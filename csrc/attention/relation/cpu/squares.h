@@ -49,6 +49,13 @@ POINTATTN_INLINE const Square<T>& narrowed(const Square<T>& x) {
 }
 
 template <typename T>
+POINTATTN_INLINE Square<T> rectified(const Square<T>& x) {
+  Square<T> result;
+  for (int e = 0; e < kArea; ++e) result.values[e] = x.values[e] < 0 ? 0 : x.values[e];
+  return result;
+}
+
+template <typename T>
 POINTATTN_INLINE const Square<T>& turned(const Square<T>& x) {
   return x;
 }

@@ -8,31 +8,26 @@
 // The squares come first.
 #include "attention/relation/generic.h"
 
-#ifndef NB
-#define NB 6
-#define WB 4
-#define EB 2
-#endif
 namespace pointattn::attention::relation {
 namespace {
 
 constexpr int kBlockThreads = kWarpsPerBlock * kWarp;
 
 // The blocks that a processor should hold, which limits their registers.
+constexpr int kBlocksByWidth[] = {0, 6, 4, 3};
 template <typename Sweep>
-constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1
-                        : Sweep::kChunk == 1           ? NB
-                                                       : WB;
-template <typename T, Form form, bool kIsNarrow>
-constexpr int kBlocks<EncoderSweep<T, form, kIsNarrow>> = kIsNarrow ? 4 : EB;
+constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1 : kBlocksByWidth[Sweep::Channels::kMost];
+template <typename T, Form form, int kWidth, int kUnits>
+constexpr int kBlocks<EncoderSweep<T, form, kWidth, kUnits>> =
+    kWidth == 0 || kWidth * kUnits > 6   ? 2
+    : kWidth + kUnits > 4 || kWidth == 3 ? 3
+                                         : 4;
 
 // A bare call has only a row of k for each edge. Saying so spares the tests for everything else.
 template <typename Sweep>
 constexpr bool kMayBeBare = false;
-template <template <typename, Form, bool> class Sweep, typename T, bool kIsNarrow>
-constexpr bool kMayBeBare<Sweep<T, Form::relation, kIsNarrow>> =
-    sizeof(T) == 2 && !std::is_same_v<Sweep<T, Form::relation, kIsNarrow>,
-                                      EncoderSweep<T, Form::relation, kIsNarrow>>;
+template <template <typename, Form, int> class Sweep, typename T, int kWidth>
+constexpr bool kMayBeBare<Sweep<T, Form::relation, kWidth>> = kWidth == 1 || kWidth == 2;
 
 template <typename Sweep>
 constexpr bool kSumsRows = requires(Sweep sweep) { sweep.dq; };
@@ -53,7 +48,6 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocks<Sweep>)
     auto& view = sweep.view;
     view.index.data = nullptr, view.skips_missing = false;
     view.q.width = view.offsets.width = view.hidden = 0;
-    view.q.has_packs = false;
     if constexpr (kSumsRows<Sweep>) sweep.dq.width = sweep.dk.width = sweep.terms_of_dk.width = 0;
   }
   if (const int64_t task = global_thread() / kWarp; task < tasks) sweep(task);

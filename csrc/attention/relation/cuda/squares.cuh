@@ -17,8 +17,8 @@ constexpr int kOwnRows = 2, kOwnElements = 8, kWarpsPerBlock = 4;
 // Whether to prefetch rows whose index has only just been asked for.
 constexpr bool kAwaitsKeys = false;
 
-// How many squares of channels each sweep takes at a time.
-constexpr int kEdgeChunk = 3, kRowChunk = 3, kSumChunk = 2, kEncoderChunk = 3;
+// How many squares of channels each sweep takes at a time, in float32 and float64.
+constexpr int kEdgeChunk = 2, kRowChunk = 2, kSumChunk = 2, kEncoderChunk = 2;
 
 template <typename T>
 constexpr bool kUsesTensorCores = sizeof(T) == 2 && kHasTensorCores<T>;
@@ -65,6 +65,30 @@ POINTATTN_TEAM Square<T> narrowed(const Square<Acc<T>>& x) {
   }
 }
 
+template <typename T>
+POINTATTN_TEAM Square<T> rectified(Square<Acc<T>> x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    Fragment words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float low = x.values[2 * i], high = x.values[2 * i + 1];
+      if constexpr (std::is_same_v<T, Half>) {
+        asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(high), "f"(low));
+      } else {
+        asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(high), "f"(low));
+      }
+    }
+    return same_bits<Square<T>>(words);
+  } else
+#endif
+  {
+#pragma unroll
+    for (auto& value : x.values) value = value < 0 ? 0 : value;
+    return narrowed<T>(x);
+  }
+}
+
 // Four channels, as two pairs, which are the words of a fragment.
 template <typename T>
 using Quad = Pack<Word<2 * sizeof(T)>, 2>;
@@ -73,24 +97,10 @@ template <typename T>
 POINTATTN_TEAM Square<T> read(const Table<T>& table, const Picks& picks, int column) {
   column += own_channel();
   Quad<T> quads[kOwnRows] = {};
-  if (table.has_packs) {
 #pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      const auto* const source = reinterpret_cast<const Quad<T>*>(table.at(picks.rows[r], column));
-      if (picks.rows[r] >= 0 && column < table.width) quads[r] = *source;
-    }
-  } else if (table && column < table.width) {
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      const auto* const source =
-          reinterpret_cast<const Word<sizeof(T)>*>(table.at(picks.rows[r], column));
-      Pack<Word<sizeof(T)>, 4> each = {};
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (picks.rows[r] >= 0 && column + c < table.width) each[c] = source[c];
-      }
-      quads[r] = same_bits<Quad<T>>(each);
-    }
+  for (int r = 0; r < kOwnRows; ++r) {
+    const auto* const source = reinterpret_cast<const Quad<T>*>(table.at(picks.rows[r], column));
+    if (picks.rows[r] >= 0 && column < table.width) quads[r] = *source;
   }
   return same_bits<Square<T>>(
       Pack<Word<2 * sizeof(T)>, 4>{quads[0][0], quads[1][0], quads[0][1], quads[1][1]});
@@ -102,42 +112,31 @@ POINTATTN_TEAM Square<A> repeated(const A* values) {
   return {{own[0], own[1], own[0], own[1], own[2], own[3], own[2], own[3]}};
 }
 
-// Calls f(address, pack) for the lane's part of the picked rows, in packs of four or of one.
+// Calls f(address, quad) for the lane's part of the picked rows.
 template <typename T, typename F>
 POINTATTN_TEAM void for_targets(const Table<T>& table, const Picks& picks, int column,
                                 const Square<T>& x, F f) {
   column += own_channel();
-  if (!table || column >= table.width) return;
   const auto words = same_bits<Pack<Word<2 * sizeof(T)>, 4>>(x);
-  const auto quad = [&](int r) { return same_bits<Pack<T, 4>>(Quad<T>{words[r], words[2 + r]}); };
-  if (table.has_packs) {
 #pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      if (picks.rows[r] >= 0) f(table.at(picks.rows[r], column), quad(r));
-    }
-    return;
-  }
-#pragma unroll
-  for (int e = 0; e < kOwnElements; ++e) {
-    const int r = e / 4, c = e % 4;
-    if (picks.rows[r] >= 0 && column + c < table.width)
-      f(table.at(picks.rows[r], column) + c, Pack<T, 1>{quad(r)[c]});
+  for (int r = 0; r < kOwnRows; ++r) {
+    if (picks.rows[r] >= 0 && column < table.width)
+      f(table.at(picks.rows[r], column), Quad<T>{words[r], words[2 + r]});
   }
 }
 
 template <typename T>
 POINTATTN_TEAM void write(const Table<T>& table, const Picks& picks, int column,
                           const Square<T>& x) {
-  for_targets(table, picks, column, x, []<int V>(T* target, const Pack<T, V>& pack) {
-    using Bits = std::conditional_t<V == 4, Quad<T>, Word<sizeof(T)>>;
-    *reinterpret_cast<Bits*>(target) = same_bits<Bits>(pack);
-  });
+  for_targets(table, picks, column, x,
+              [](T* target, const Quad<T>& quad) { *reinterpret_cast<Quad<T>*>(target) = quad; });
 }
 
 template <typename T>
 POINTATTN_TEAM void add(const Table<T>& table, const Picks& picks, int column, const Square<T>& x) {
-  for_targets(table, picks, column, x,
-              [](T* target, const auto& pack) { atomic_add(target, pack); });
+  for_targets(table, picks, column, x, [](T* target, const Quad<T>& quad) {
+    atomic_add(target, same_bits<Pack<T, 4>>(quad));
+  });
 }
 
 // Each four lanes ask for the first bytes of two rows.
