@@ -6,7 +6,7 @@ VENV := .venv/bin/python
 # Only what this machine can run is built. With 0, every instruction set and GPU is.
 export TORCH_POINTATTN_NATIVE ?= 1
 
-.PHONY: build demo test older-gpus asan memcheck racecheck initcheck bench figures wheel lint format clean
+.PHONY: build demo test older-gpus asan memcheck racecheck initcheck bench figures docs wheel lint format clean
 
 build: .venv/installed
 	$(VENV) build_libraries.py
@@ -65,6 +65,9 @@ bench: build .venv/with-bench
 figures: build .venv/with-bench
 	$(VENV) -m benchmarks --save docs/benchmarks/results.json $(ARGS)
 	$(VENV) -m benchmarks.publish
+
+docs: .venv/with-docs
+	$(VENV) -m mkdocs build
 
 COMPILED = $(shell find csrc examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 CLANG_FORMAT = $(VENV) -c 'import clang_format; clang_format.clang_format()'

@@ -8,7 +8,11 @@ import pytest
 import torch_pointattn as pa
 from torch_pointattn.testing.suite.process import ROOT, run_python
 
-PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")),
+]
 
 
 def blocks(page, language):

@@ -1,0 +1,53 @@
+site_name: torch_pointattn
+site_dir: build/site
+strict: true
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.superfences:
+      custom_fences:
+        - { name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format "" }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - install.md
+  - Tutorials: [tutorials/pointcept.md, tutorials/network.md, tutorials/deploy.md]
+  - Manual:
+      - models.md
+      - migration.md
+      - layers.md
+      - operators.md
+      - geometry.md
+      - convolution.md
+      - compile.md
+      - demo.md
+      - api.md
+  - Speed:
+      - benchmarks.md
+      - benchmarks/model.md
+      - benchmarks/operators.md
+      - benchmarks/windows.md
+      - benchmarks/vector.md
+      - benchmarks/convolution.md
+      - benchmarks/geometry.md
+      - benchmarks/adapters.md
+      - benchmarks/growth.md
+      - benchmarks/overhead.md
+  - Inside: [architecture.md, window_attention.md]
