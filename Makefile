@@ -15,7 +15,8 @@ demo: build .venv/with-demo,las
 	$(VENV) -m examples.demo $(ARGS)
 
 # The workers share the cores, so an idle thread must not spin.
-PYTEST = env OMP_WAIT_POLICY=PASSIVE $(VENV) -m pytest -q --numprocesses auto --maxprocesses 8
+PYTEST = env OMP_WAIT_POLICY=PASSIVE $(VENV) -m pytest -q --numprocesses auto --maxprocesses 8 \
+	--dist worksteal
 
 test: build .venv/with-test
 	$(PYTEST) $(ARGS)

@@ -17,6 +17,9 @@ settings.register_profile("quick", _SEEDED, max_examples=25)
 settings.register_profile("thorough", _SEEDED, max_examples=500)  # --hypothesis-profile thorough
 settings.load_profile("quick")
 
+# A package's host code only calls kernels, and optimising it would take most of its build.
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)  # The workers share the cores.
 

@@ -24,7 +24,7 @@ def test_layer_built_on_the_meta_device(name, each):
     with torch.device("meta"):
         layer = LAYERS[name][0]() if name in LAYERS else contextual_layer()
     for tensor in layer.to_empty(device="cpu").state_dict().values():
-        tensor.fill_(torch.nan)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
     owners = [m for m in layer.modules() if [*m.parameters(False), *m.buffers(False)]]
     for module in owners if each else [layer]:
         module.reset_parameters()

@@ -80,10 +80,11 @@ def test_wrong_ptr(name, ptr, device, host_checks):
 @pytest.mark.parametrize("name", [name for name in GEOMETRY if not name.endswith("_map")])
 def test_wrong_points(name, device, host_checks):
     xyz = draw_clouds(8)[0].to(device)
-    spoiled = {
-        "xyz must have shape (N, 3), got (8, 2)": xyz[:, :2],
-        "xyz must be float": xyz.bool(),
-    }
+    spoiled = {"xyz must be float": xyz.bool()}
+    if name in ("knn", "radius_graph", "farthest_point_sample"):
+        spoiled["xyz must have shape (N, D), got (8,)"] = xyz[:, 0]
+    else:
+        spoiled["xyz must have shape (N, 3), got (8, 2)"] = xyz[:, :2]
     for value in (torch.nan, -torch.inf):
         spoiled[f"xyz must be finite, got {value} at xyz[5, 1]"] = xyz.where(
             xyz != xyz[5, 1], value

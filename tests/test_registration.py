@@ -40,7 +40,9 @@ def test_opcheck_of_geometry(name, device, dtype):
     with Calls() as seen:
         result = GEOMETRY[name](getattr(pa, name), xyz, ptr)
     assert len(differentiable(result)) == (name == "knn")
-    torch.library.opcheck(*seen.calls[name])
+    op, args = seen.calls[name]
+    # opcheck cannot differentiate a result whose first part is an index.
+    torch.library.opcheck(op, (args[0].detach(), *args[1:]) if name == "knn" else args)
 
 
 @pytest.mark.parametrize("name", [name for name in registered_operators() if name.startswith("_")])

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_pointattn as pa
-from torch_pointattn.ops._relation import Relation, _formula_partials, partials
+from torch_pointattn.ops._relation import Relation, changed, partials
 from torch_pointattn.testing.compare import identical, relative_error
 from torch_pointattn.testing.suite.models import VECTOR_MODELS, vector_model, voxel_batch
 from torch_pointattn.testing.suite.recordings import RECORDINGS, assert_gives_recording
@@ -60,6 +60,15 @@ def test_many_points(name, device, either_mode):
     assert_layer_matches(name, device, torch.float64, channels=8, groups=2, sizes=(20_000, 9_000))
 
 
+def scalar_form(x):
+    keys, d = pa.group(x.k, x.index_), (x.offsets @ x.hidden.T).relu() @ x.encoder.T
+    w, z = (x.edge @ x.mix).where(x.index_[..., None] >= 0, 0), keys - x.q + d
+    if x.form != "relation":
+        return (w * ((keys - x.q) * d if x.form == "product" else x.q * (keys + d))).sum()
+    drift = (x.drift[0] * z.square() / 2 + x.drift[1] * z)[:, x.valid]
+    return (w * (x.affine[0] * z + x.affine[1]).relu()).sum() + drift.sum()
+
+
 @pytest.mark.parametrize("form", ["relation", "product", "weighted"])
 def test_operator_gives_the_derivatives_of_its_form(form, device):
     torch.manual_seed(0)
@@ -72,7 +81,16 @@ def test_operator_gives_the_derivatives_of_its_form(form, device):
     index, valid = torch.randint(-1, 7, (5, 19)).to(device), (torch.rand(19) < 0.7).to(device)
     x = Relation(**given, index_=index, valid=valid, form=form, skips_missing=True)
     names = [name for name in shapes if name != "offsets"]
-    assert_close(partials(x, *names), [*_formula_partials(x, names).values()])
+
+    def ours(given):
+        return partials(changed(x, **given), *names)
+
+    def stock(given):
+        return [*map(torch.func.grad(lambda y: scalar_form(changed(x, **y)))(given).get, names)]
+
+    along = {name: value.cos() for name, value in given.items()}
+    assert_close(*(torch.func.jvp(f, (given,), (along,)) for f in (ours, stock)))
+    assert_close(*(torch.func.vjp(f, given)[1]([*map(along.get, names)]) for f in (ours, stock)))
 
 
 @main_layers

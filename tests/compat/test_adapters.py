@@ -11,7 +11,7 @@ from torch_pointattn.testing.compare import place
 from torch_pointattn.testing.suite.calls import NAMES, arguments, each_adapter, find, results
 from torch_pointattn.testing.suite.samples import transposed
 
-MODULES = [name for name in compat.__all__ if name != "install"]
+MODULES = ["index_mul_2d", "pointops", "pointops2", "rel_pos_cuda", "sptr"]
 KEEP_TYPES = ("index_mul_2d.", "_cuda_v", "ward_cuda", "queryandgroup", "pointops.query_and_group")
 
 

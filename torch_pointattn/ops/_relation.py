@@ -1,18 +1,19 @@
 """The kernels of vector attention, which give the partial derivatives of one scalar form.
 
-``csrc/attention/relation/kernels.h`` states the form, and ``_form`` here repeats it. Each result of
+``csrc/attention/relation/kernels.h`` states the form. Each result of
 a forward pass is the derivative by an operand in which the form is linear. So its gradients are the
 other derivatives, with the incoming gradient as that operand.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_pointattn.ops._autograd import Derivatives
-from torch_pointattn.ops._pool import group
+from torch_pointattn.ops._pool import group, ungroup
 from torch_pointattn.ops._registration import ops, register
 
 _partials = ops._relation_partials.default
@@ -56,30 +57,9 @@ def gradients(x: Relation, *names: str) -> dict[str, Tensor]:
     """Do ``partials`` by name. The offsets' derivative has no kernel, and takes the formula."""
     fused = [name for name in names if name != "offsets"]
     found = dict(zip(fused, partials(x, *fused), strict=True)) if fused else {}
-    return found | _formula_partials(x, ["offsets"]) if "offsets" in names else found
-
-
-def _form(x: Relation) -> Tensor:
-    dtype = torch.promote_types(x.k.dtype, torch.float32)
-    x = Relation(
-        *[
-            v.to(dtype) if v is not None and n in _OPERANDS else v
-            for n, v in zip(_NAMES, x, strict=True)
-        ]
-    )
-    keys, q = x.k if x.index_ is None else group(x.k, x.index_), 0 if x.q is None else x.q
-    d = 0 if x.offsets is None else (x.offsets @ x.hidden.T).relu() @ x.encoder.T
-    w = keys.new_zeros(()) if x.edge is None else x.edge @ x.mix
-    if x.skips_missing and x.index_ is not None:
-        w = w.where(x.index_[..., None] >= 0, 0)
-    if x.form != "relation":
-        return (w * ((keys - q) * d if x.form == "product" else q * (keys + d))).sum()
-    z = keys - q + d
-    total = (w * (z if x.affine is None else (x.affine[0] * z + x.affine[1]).relu())).sum()
-    if x.drift is None:
-        return total
-    z = z if x.valid is None else z.where(x.valid[:, None], 0)
-    return total + (x.drift[0] * z.square() / 2 + x.drift[1] * z).sum()
+    if "offsets" in names:
+        found["offsets"] = _unfused(x, {}, ["offsets"])["offsets"][0]
+    return found
 
 
 def _blank(x: Relation, name: str) -> Tensor:
@@ -94,22 +74,75 @@ def _blank(x: Relation, name: str) -> Tensor:
     )
 
 
-def _operands(x: Relation, names: Sequence[str]) -> dict[str, Tensor]:
-    return {n: _blank(x, n).zero_() if getattr(x, n) is None else getattr(x, n) for n in names}
+def _times(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    """Multiply two dual numbers. Each is a value stacked on its tangent."""
+    product = partial(torch.einsum, equation)
+    return torch.stack([product(a[0], b[0]), product(a[1], b[0]) + product(a[0], b[1])])
 
 
-def _formula_partials(x: Relation, names: Sequence[str]) -> dict[str, Tensor]:
-    return torch.func.grad(lambda given: _form(changed(x, **given)))(_operands(x, names))
+def _unfused(x: Relation, along: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
+    """Return derivatives in stock PyTorch, as dual numbers with their tangents along a direction.
+
+    The form's Hessian is symmetric, so those tangents serve the backward pass too.
+    """
+
+    def dual(name: str) -> Tensor:
+        value = _blank(x, name).zero_() if getattr(x, name) is None else getattr(x, name)
+        pair = torch.stack([value, along.get(name, torch.zeros_like(value))])
+        return pair.to(torch.promote_types(x.k.dtype, torch.float32))
+
+    each, by_channel = partial(_times, "snc,snc->snc"), partial(_times, "snc,c->snc")
+    keys = dual("k") if x.index_ is None else torch.stack([group(k, x.index_) for k in dual("k")])
+    q, found = dual("q")[:, None].expand_as(keys), {}
+    d = w = torch.zeros_like(keys)
+    everywhere = torch.ones_like(keys[0, ..., :1], dtype=torch.bool)
+    has_weight = (
+        x.index_[..., None] >= 0 if x.skips_missing and x.index_ is not None else everywhere
+    )
+    if x.offsets is not None:
+        z = _times("sna,ha->snh", dual("offsets"), dual("hidden"))
+        active = z.where(z[0] > 0, 0)
+        d = _times("snh,ch->snc", active, dual("encoder"))
+    if x.mix is not None:
+        edge = dual("edge").where(has_weight, 0)
+        w = _times("sng,gc->snc", edge, dual("mix"))
+
+    if x.form == "weighted":
+        value, by_key, by_query = each(q, keys + d), each(w, q), each(w, keys + d)
+    elif x.form == "product":
+        value, by_key = each(keys - q, d), each(w, d)
+    else:
+        value = relation = keys - q + d
+        by_key, is_counted = w, everywhere if x.valid is None else x.valid[:, None]
+        if x.affine is not None:
+            slope, intercept = dual("affine").unbind(1)
+            value = by_channel(relation, slope) + intercept[:, None, None]
+            value, gated = value.where(value[0] > 0, 0), w.where(value[0] > 0, 0)
+            by_key = by_channel(gated, slope)
+            found["affine"] = torch.stack([each(gated, relation), gated], 1).sum((2, 3))
+        counted, (slope, intercept) = relation.where(is_counted, 0), dual("drift").unbind(1)
+        by_key = by_key + (by_channel(relation, slope) + intercept[:, None, None]).where(
+            is_counted, 0
+        )
+        found["drift"] = torch.stack([each(counted, counted) / 2, counted], 1).sum((2, 3))
+
+    found["q"], found["k"] = (by_query if x.form == "weighted" else -by_key).sum(1), by_key
+    if x.index_ is not None:
+        found["k"] = torch.stack([ungroup(terms, x.k.shape, x.index_) for terms in by_key])
+    if x.mix is not None:
+        found["edge"] = _times("snc,gc->sng", value, dual("mix")).where(has_weight, 0)
+        found["mix"] = _times("sng,snc->gc", edge, value)
+    if x.offsets is not None:
+        by_position = each(w, keys - q) if x.form == "product" else by_key
+        by_z = _times("snc,ch->snh", by_position, dual("encoder")).where(z[0] > 0, 0)
+        found["encoder"] = _times("snc,snh->ch", by_position, active)
+        found["hidden"] = _times("snh,sna->ha", by_z, dual("offsets"))
+        found["offsets"] = _times("snh,ha->sna", by_z, dual("hidden"))
+    return {name: found[name].to(_blank(x, name).dtype) for name in names}
 
 
 def _curvature(x: Relation, along: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
-    """Multiply a direction by the form's Hessian. That is symmetric, so it serves both modes."""
-
-    def slope(given: dict[str, Tensor]) -> Any:
-        first = _formula_partials(changed(x, **given), [*along])
-        return sum((first[name].double() * along[name]).sum() for name in along)
-
-    return torch.func.grad(slope)(_operands(x, names))
+    return {name: pair[1] for name, pair in _unfused(x, along, names).items()}
 
 
 def _backward(grads: Sequence[Tensor | None], needs: Sequence[Any], *args: Any) -> tuple[Any, ...]:

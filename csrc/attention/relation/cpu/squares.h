@@ -4,7 +4,7 @@
 #include "attention/relation/table.h"
 #include "primitives/cpu/device.h"
 
-#define POINTATTN_TEAM POINTATTN_INLINE
+#define POINTATTN_TEAM inline
 #define POINTATTN_UNROLL
 #define POINTATTN_ROLLED
 
