@@ -100,13 +100,10 @@ def compile_for_all_sizes(function: Callable[..., Any], **settings: Any) -> Call
     """Compile whole graphs that serve every size of the axes that ``may_vary``.
 
     Inductor would compile again whenever a size crosses a threshold for fusing two reductions, and
-    Dynamo would give up after eight such cases. PyTorch 2.10 can only do without that fusion.
+    Dynamo would give up after eight cases of one function.
     """
-    from torch._inductor import list_options
-
-    lax = "triton.mix_order_reduction_non_strict_mode"
-    options = {lax: True} if lax in list_options() else {"triton.mix_order_reduction": False}
-    compiled = torch.compile(function, fullgraph=True, options={**options}, **settings)
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
+    compiled = torch.compile(function, fullgraph=True, options=options, **settings)
     return torch._dynamo.config.patch(recompile_limit=256)(compiled)
 
 
