@@ -53,7 +53,10 @@ def layer_passes(name: str, function: Callable[..., Tensor], setup: Setup) -> li
 
 def _measure_layer(name: str, setup: Setup) -> Row:
     torch.compiler.reset()
-    ways = {"Ours, eager": _ours, "Ours": torch.compile(_ours, fullgraph=True, dynamic=False)}
+    ways: dict[str, Callable[..., Tensor]] = {
+        "Ours, eager": _ours,
+        "Ours": torch.compile(_ours, fullgraph=True, dynamic=False),
+    }
     if setup.with_peers:
         ways["Compiled"] = torch.compile(_formula, fullgraph=True, dynamic=False)
     row: Row = {}
@@ -99,5 +102,9 @@ def search_jobs(setup: Setup) -> Iterator[Job]:
     for k in (20, 40):
         yield Job(f"`knn`, k = {k}, 32 clouds of 1,024, D = 64", partial(_measure_search, k, setup))
     for scan in ("rooms", "street"):
-        calls = (partial(f, scan, setup) for f in (_measure_radius, _radius_call))
-        yield Job(f"`radius_graph`, 0.1, {scan}", *calls)
+        case = scan, setup
+        yield Job(
+            f"`radius_graph`, 0.1, {scan}",
+            partial(_measure_radius, *case),
+            partial(_radius_call, *case),
+        )

@@ -164,7 +164,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(*group)
 
 
-def views_like(flat: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def views_like(flat: Tensor, tensors: list[Tensor]) -> Sequence[Tensor]:
     """Cut a vector into views of these tensors' shapes, without a loop in Python."""
     return torch._C._nn.unflatten_dense_tensors(flat, tensors)
 

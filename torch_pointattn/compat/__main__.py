@@ -44,12 +44,12 @@ def _write(place: Path, packages: list[str]) -> None:
 
 def _installed(name: str) -> str:
     """Find a module on the path, without running its parents."""
-    folders = None
+    folders, origin = None, None
     for part in name.split("."):
         if (spec := PathFinder.find_spec(part, folders)) is None:
             return "nothing"
-        folders = [*(spec.submodule_search_locations or ())]
-    return spec.origin or str(folders)
+        folders, origin = [*(spec.submodule_search_locations or ())], spec.origin
+    return origin or str(folders)
 
 
 def _print_names() -> None:

@@ -197,7 +197,7 @@ def from_pointcept(name: str, config: Mapping[str, Any] | None = None) -> Any:
             ``"PT-v2m2"``; or ``"PointTransformer-Seg50"``, also with 26 or 38.
         config: the arguments of the original's constructor. One that is not supported is refused.
 
-    Example:
+    Examples:
         >>> from_pointcept("LitePT-v1", dict(in_channels=6)).out_channels
         72
     """

@@ -89,7 +89,7 @@ class PointTransformerV1(NeighborNetwork):
         neighbors: how many nearest points each level attends to, and pools.
         share_planes: how many channels share an attention weight.
 
-    Example:
+    Examples:
         >>> model = PointTransformerV1(6, 13, channels=(8, 16), depths=(1, 1), neighbors=(8, 8))
         >>> model(torch.randn(100, 6), torch.rand(100, 3)).shape
         torch.Size([100, 13])

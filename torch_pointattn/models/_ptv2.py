@@ -119,7 +119,7 @@ class PointTransformerV2(NeighborNetwork):
         drop_path: how often the deepest block is skipped for a point in training.
         attention: further arguments of ``GroupedVectorAttention``.
 
-    Example:
+    Examples:
         >>> encoder, decoder = [VectorStage(8, 1, 2), VectorStage(16, 1, 4)], [VectorStage(8, 1, 2)]
         >>> model = PointTransformerV2(6, 20, encoder, decoder, grid_sizes=[0.3])
         >>> model(torch.randn(100, 6), torch.rand(100, 3)).shape

@@ -102,7 +102,7 @@ class PointTransformerV3(Planned):
             block convolves what the perceptron before it added, and the curves may be smaller.
         attention: further arguments of ``SerializedAttention``.
 
-    Example:
+    Examples:
         >>> model = PointTransformerV3(6, [Stage(16, 1, 1), Stage(32, 2, 2)], [Stage(24, 1, 2)])
         >>> xyz = torch.rand(100, 3)
         >>> model(torch.randn(100, 6), xyz, voxels=(xyz / 0.05).int()).shape

@@ -89,7 +89,7 @@ class _Runner(nn.Module):
         linear = [
             x for part in self.modules() if type(part) is nn.Linear for x in part.parameters()
         ]
-        narrow = {
+        narrow: dict[Tensor, Tensor] = {
             x: torch.empty_like(x, dtype=dtype)
             for x in linear
             if casts and x.dtype == torch.float32

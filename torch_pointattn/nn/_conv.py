@@ -70,7 +70,7 @@ class _Conv(Layer):
 class SubmanifoldConv(_Conv):
     """A convolution whose output has the rows of its input. Each ``kernel_size`` is odd.
 
-    Example:
+    Examples:
         >>> layer, voxels = SubmanifoldConv(4, 8, 3), torch.tensor([[0, 0, 0], [0, 1, 0]])
         >>> layer(torch.ones(2, 4), layer.map(voxels)).shape
         torch.Size([2, 8])

@@ -55,7 +55,7 @@ class BatchNorm(nn.BatchNorm1d):
     A batch of one point is normalised to the bias, where PyTorch's layer refuses it. Batches of
     fewer than two points leave the running statistics as they are.
 
-    Example:
+    Examples:
         >>> BatchNorm(1)(torch.tensor([[1.0], [3.0]])).round().tolist()
         [[-1.0], [1.0]]
     """

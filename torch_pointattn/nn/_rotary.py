@@ -17,7 +17,7 @@ class RotaryPositions(Layer):
         base: the slowest plane turns about so many times slower than the fastest.
         persistent: whether the frequencies are in the state dict, as ``inv_freq``.
 
-    Example:
+    Examples:
         >>> x, positions = torch.ones(1, 1, 6), torch.tensor([[torch.pi, 0, 0]])
         >>> RotaryPositions(6, 10)(x, positions).round().tolist()
         [[[-1.0, -1.0, 1.0, 1.0, 1.0, 1.0]]]

@@ -43,7 +43,7 @@ class SerializedAttention(Attention):
             in the original without FlashAttention.
         scale: the factor of the queries; by default ``(C / H) ** -0.5``.
 
-    Example:
+    Examples:
         >>> ptr, layer = torch.tensor([0, 70, 100]), SerializedAttention(32, 2, 16, enable_rpe=True)
         >>> curve = pa.curve_windows(torch.rand(100, 3), 0.05, 16, ptr)
         >>> layer(torch.randn(100, 32), curve.coords, curve.order, ptr).shape

@@ -18,7 +18,7 @@ class Downsample(Layer):
         ratio: a cloud of n points keeps ``ceil(n * ratio)``.
         k: the neighbours of each.
 
-    Example:
+    Examples:
         >>> feat, xyz, ptr = Downsample(8, 16)(torch.randn(100, 8), torch.rand(100, 3))
         >>> feat.shape, xyz.shape, ptr.tolist()
         (torch.Size([25, 16]), torch.Size([25, 3]), [0, 25])
@@ -77,7 +77,7 @@ class Upsample(Layer):
         in_channels: of the coarse features.
         out_channels: of the fine features, and of the result.
 
-    Example:
+    Examples:
         >>> fine = torch.randn(100, 8), torch.rand(100, 3), torch.tensor([0, 100])
         >>> Upsample(16, 8)(*Downsample(8, 16)(*fine), *fine).shape
         torch.Size([100, 8])

@@ -21,7 +21,7 @@ class StratifiedAttention(Attention):
         qkv_bias: whether ``qkv`` has a bias.
         scale: the factor of the queries; by default ``(C / H) ** -0.5``.
 
-    Example:
+    Examples:
         >>> xyz, layer = torch.rand(100, 3), StratifiedAttention(32, 2, 0.16, 0.01)
         >>> graph = pa.stratified_graph(xyz, 0.16, pa.farthest_point_sample(xyz, ratio=0.25)[0])
         >>> layer(torch.randn(100, 32), xyz, graph).shape

@@ -87,7 +87,7 @@ class StratifiedUNet(Planned):
         drop_path: how often the last block skips a branch for a point in training. The rate rises
             evenly from 0 in the first.
 
-    Example:
+    Examples:
         >>> model = StratifiedUNet(6, 13, channels=(16, 32), depths=(2, 2), num_heads=(1, 2))
         >>> model(torch.randn(100, 6), torch.rand(100, 3), torch.tensor([0, 70, 100])).shape
         torch.Size([100, 13])

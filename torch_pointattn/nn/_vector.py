@@ -79,7 +79,7 @@ class PointTransformerLayer(_VectorAttention):
         out_planes: those of the result.
         share_planes: how many channels share one of the G weights.
 
-    Example:
+    Examples:
         >>> xyz, index = torch.rand(100, 3), torch.randint(100, (100, 16))
         >>> PointTransformerLayer(6, 32)(torch.randn(100, 6), xyz, index).shape
         torch.Size([100, 32])
@@ -156,7 +156,7 @@ class GroupedVectorAttention(_VectorAttention):
         grouped_linear: whether ``weight_encoding`` begins within each group, as in PT-v2m1.
         qkv_bias: whether the three projections have biases.
 
-    Example:
+    Examples:
         >>> xyz, index = torch.rand(100, 3), torch.randint(100, (100, 16))
         >>> GroupedVectorAttention(48, 6)(torch.randn(100, 48), xyz, index).shape
         torch.Size([100, 48])

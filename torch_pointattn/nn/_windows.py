@@ -30,7 +30,7 @@ class WindowAttention(Attention):
         qkv_bias: whether ``qkv`` has a bias.
         scale: the factor of the queries; by default ``(C / H) ** -0.5``.
 
-    Example:
+    Examples:
         >>> WindowAttention(32, 2, 0.3, 0.0125)(torch.randn(100, 32), torch.rand(100, 3)).shape
         torch.Size([100, 32])
         >>> WindowAttention(32, 2, (7, 7), shift=True)(torch.randn(4, 20, 30, 32)).shape

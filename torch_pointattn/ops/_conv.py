@@ -42,7 +42,7 @@ def sparse_conv(
         ``C_out`` channels for each row, in the dtype of ``x``; differentiable in ``x``, ``weight``
         and ``bias``.
 
-    Example:
+    Examples:
         >>> from torch_pointattn import submanifold_map
         >>> kernel_map = submanifold_map(torch.tensor([[0, 0, 0], [1, 0, 0]]), (3, 1, 1))
         >>> weight = torch.tensor([1.0, 10, 100]).view(1, 3, 1, 1, 1)

@@ -32,7 +32,7 @@ def edge_dot(q: Tensor, k: Tensor, row: Tensor, col: Tensor) -> Tensor:
     Returns:
         ``(E, H)``; differentiable in ``q`` and ``k``.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([[[1.0, 2.0]], [[3.0, 4.0]]])
         >>> edge_dot(x, x, torch.tensor([0, 0, 1]), torch.tensor([0, 1, -1])).tolist()
         [[5.0], [11.0], [0.0]]
@@ -53,7 +53,7 @@ def edge_aggregate(weight: Tensor, v: Tensor, row: Tensor, col: Tensor, num_rows
     Returns:
         ``(num_rows, H, D)``; differentiable in ``weight`` and ``v``.
 
-    Example:
+    Examples:
         >>> weight, v = torch.tensor([[0.5], [2.0]]), torch.tensor([[[2.0]], [[3.0]]])
         >>> edge_aggregate(weight, v, torch.tensor([1, 1]), torch.tensor([0, 1]), 2).tolist()
         [[[0.0]], [[7.0]]]
@@ -75,7 +75,7 @@ def edge_table_dot(x: Tensor, table: Tensor, index: Tensor, rel: Tensor) -> Tens
     Returns:
         ``(E, H)`` in the dtype of ``x``; differentiable in ``x`` and ``table``.
 
-    Example:
+    Examples:
         >>> x, table = torch.tensor([[[2.0]]]), torch.arange(6.0).view(2, 3, 1, 1)
         >>> edge_table_dot(x, table, torch.tensor([0]), torch.tensor([[1, 2]])).tolist()
         [[12.0]]
@@ -100,7 +100,7 @@ def edge_table_aggregate(
     Returns:
         ``(num_rows, H, D)`` in the dtype of ``weight``; differentiable in ``weight`` and ``table``.
 
-    Example:
+    Examples:
         >>> weight, table = torch.tensor([[0.5]]), torch.arange(6.0).view(2, 3, 1, 1)
         >>> index, rel = torch.tensor([0]), torch.tensor([[1, 2]])
         >>> edge_table_aggregate(weight, table, index, rel, 1).tolist()

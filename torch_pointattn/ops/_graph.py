@@ -44,7 +44,7 @@ class Graph:
             index: ``(N, K)``, int32 or int64; -1 in unused slots, which stay edges.
             rel: ``(N, K, A)``; the table rows of each slot.
 
-        Example:
+        Examples:
             >>> graph = Graph.from_neighbors(torch.tensor([[0, 1], [1, -1]]))
             >>> graph.ptr.tolist(), graph.index.tolist()
             ([0, 2, 4], [0, 1, 1, -1])
@@ -71,7 +71,7 @@ class Graph:
             num_rows: the number of queries, those without edges included.
             rel: ``(E, A)``; each edge's table rows.
 
-        Example:
+        Examples:
             >>> graph = Graph.from_edges(torch.tensor([2, 0, 2]), torch.tensor([7, 8, 9]), 3)
             >>> graph.ptr.tolist(), graph.index.tolist()
             ([0, 1, 1, 3], [8, 7, 9])

@@ -37,7 +37,7 @@ def grid_bias(
     Returns:
         ``(B, Q, K)``; differentiable in ``logits`` and ``rel``.
 
-    Example:
+    Examples:
         >>> rel = torch.tensor([[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]])
         >>> grid_bias(torch.zeros(1, 2, 2), [rel], [2], [2]).tolist()
         [[[2.0, 3.0], [4.0, 5.0]]]

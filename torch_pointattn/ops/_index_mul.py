@@ -25,7 +25,7 @@ def index_mul(x: Tensor, y: Tensor, index: Tensor) -> Tensor:
     Returns:
         The shape of ``y``; differentiable in ``x`` and ``y``.
 
-    Example:
+    Examples:
         >>> x, y = torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0], [4.0], [5.0]])
         >>> index_mul(x, y, torch.tensor([0, 0, 1])).tolist()
         [[3.0], [4.0], [10.0]]

@@ -67,7 +67,7 @@ def submanifold_map(
         ptr: ``(B + 1,)``; the boundaries of the clouds. By default there is one cloud.
         dilation: one number or one per axis.
 
-    Example:
+    Examples:
         >>> kernel_map = submanifold_map(torch.tensor([[0, 0, 0], [1, 0, 0]]), (3, 1, 1))
         >>> kernel_map.order.tolist(), kernel_map.neighbors.flatten(0, 2).tolist()
         ([1, 0], [[0, -1], [1, 0], [-1, 1]])
@@ -103,7 +103,7 @@ def strided_map(
         The map, the output's voxels and their int64 ``ptr``. The output has every voxel that an
         input reaches, by cloud and then by x, y and z.
 
-    Example:
+    Examples:
         >>> _, voxels, ptr = strided_map(torch.tensor([[1, 0, 0], [-1, 0, 0], [0, 0, 0]]), 2, 2)
         >>> voxels.tolist(), ptr.tolist()
         ([[-1, 0, 0], [0, 0, 0]], [0, 2])

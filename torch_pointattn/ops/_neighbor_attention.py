@@ -49,7 +49,7 @@ def neighbor_attention(
         ``(N, H, D_v)``; zeros for a query with no key, or only logits of -inf. Differentiable
         in every floating argument.
 
-    Example:
+    Examples:
         >>> q, v = torch.zeros(2, 1, 1), torch.tensor([[[1.0]], [[3.0]]])
         >>> graph = Graph.from_neighbors(torch.tensor([[0, 1], [1, -1]]))
         >>> neighbor_attention(q, q, v, graph).tolist()

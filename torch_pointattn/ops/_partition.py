@@ -49,7 +49,7 @@ def voxel_windows(
         The occupied cells, by cloud and then by z, y and x; each one's members ascend. With
         ``bins``, ``coords`` is each point's bin inside its cell, ``(N, 3)`` in ``[0, bins)``.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[0.0, 0, 0], [2.5, 0, 0], [0.75, 0, 0]])
         >>> windows = voxel_windows(xyz, 1.0, bins=4)
         >>> windows.ptr.tolist(), windows.order.tolist(), windows.coords[:, 0].tolist()
@@ -93,7 +93,7 @@ def curve_windows(
         Windows whose ``order`` follows the curve, ties by index, and whose ``coords`` are the
         voxels, ``(N, 3)``.
 
-    Example:
+    Examples:
         >>> voxels = torch.tensor([[1, 0, 0], [0, 0, 1], [0, 1, 0]])
         >>> windows = curve_windows(voxels, None, 2, curve="z")
         >>> windows.ptr.tolist(), windows.order.tolist()
@@ -135,7 +135,7 @@ def stratified_graph(
         A graph whose keys ascend in each row. With ``step``, ``rel`` is ``(delta + 2 * size - 1e-4)
         // step`` clamped into ``[0, L)``, where delta is query less key, rounded to 1e-5.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[0.0, 0, 0], [0.5, 0, 0], [1.5, 0, 0]])
         >>> graph = stratified_graph(xyz, 1.0, torch.tensor([1]))
         >>> graph.ptr.tolist(), graph.index.tolist()
@@ -165,7 +165,7 @@ def relative_bins(
     Returns:
         ``graph`` with an int32 ``rel``, ``(E, 3)``.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[0.0, 0, 0], [0.5, 0, 0]])
         >>> relative_bins(xyz, Graph.from_neighbors(torch.tensor([[1], [0]])), 1, 0.25).rel.tolist()
         [[2, 4, 4], [6, 4, 4]]

@@ -32,7 +32,7 @@ def group(x: Tensor, index: Tensor) -> Tensor:
     Returns:
         The shape of ``index``, then that of a row of ``x``; differentiable in ``x``.
 
-    Example:
+    Examples:
         >>> group(torch.tensor([[1.0], [2.0]]), torch.tensor([[1, -1]])).tolist()
         [[[2.0], [0.0]]]
     """
@@ -53,7 +53,7 @@ def pool(x: Tensor, groups: Graph | Windows | Tensor, reduce: str) -> Tensor:
     Returns:
         A row like those of ``x`` for each group; differentiable in ``x``.
 
-    Example:
+    Examples:
         >>> graph = Graph.from_neighbors(torch.tensor([[0, 1], [1, -1]]))
         >>> pool(torch.tensor([[1.0], [2.0]]), graph, "mean").tolist()
         [[1.5], [2.0]]
@@ -83,7 +83,7 @@ def pool_neighbors(x: Tensor, index: Tensor, reduce: str) -> Tensor:
     Returns:
         ``(N, ...)``; differentiable in ``x``.
 
-    Example:
+    Examples:
         >>> pool_neighbors(torch.tensor([[-3.0, 0.0]]), torch.tensor([[7, -1]]), "max").tolist()
         [-3.0]
     """
@@ -106,7 +106,7 @@ def unpool(x: Tensor, groups: Graph | Windows, num_points: int | None = None) ->
     Returns:
         ``(num_points, ...)``; differentiable in ``x``.
 
-    Example:
+    Examples:
         >>> windows = Windows(torch.tensor([0, 2, 3]), torch.tensor([2, 0, 1]))
         >>> unpool(torch.tensor([[1.0], [2.0]]), windows).tolist()
         [[1.0], [2.0], [1.0]]
@@ -134,7 +134,7 @@ def interpolate(x: Tensor, index: Tensor, distance: Tensor) -> Tensor:
     Returns:
         ``(N, ...)``; differentiable in ``x`` and ``distance``.
 
-    Example:
+    Examples:
         >>> index, distance = torch.tensor([[0, 1]]), torch.tensor([[1.0, 3.0]])
         >>> interpolate(torch.tensor([[0.0], [8.0]]), index, distance).tolist()
         [[2.0]]

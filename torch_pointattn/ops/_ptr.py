@@ -20,7 +20,7 @@ def ptr_from_offset(offset: Tensor) -> Tensor:
     Returns:
         ``(B + 1,)`` in the dtype of ``offset``.
 
-    Example:
+    Examples:
         >>> ptr_from_offset(torch.tensor([2, 5])).tolist()
         [0, 2, 5]
     """
@@ -37,7 +37,7 @@ def ptr_from_batch(batch: Tensor, num_clouds: int) -> Tensor:
     Returns:
         ``(num_clouds + 1,)`` in the dtype of ``batch``.
 
-    Example:
+    Examples:
         >>> ptr_from_batch(torch.tensor([0, 0, 2]), 3).tolist()
         [0, 2, 2, 3]
     """
@@ -54,7 +54,7 @@ def batch_from_ptr(ptr: Tensor, num_points: int) -> Tensor:
     Returns:
         ``(num_points,)`` in the dtype of ``ptr``.
 
-    Example:
+    Examples:
         >>> batch_from_ptr(torch.tensor([0, 2, 2, 3]), 3).tolist()
         [0, 0, 2]
     """

@@ -43,9 +43,8 @@ _OPERANDS = _NAMES[: _NAMES.index("index_")]
 
 def changed(x: Relation, **operands: Any) -> Relation:
     """Do ``_replace``, which the compiler cannot trace."""
-    return Relation(
-        *[operands[name] if name in operands else x[i] for i, name in enumerate(_NAMES)]
-    )
+    values: list[Any] = [operands[n] if n in operands else x[i] for i, n in enumerate(_NAMES)]
+    return Relation(*values)
 
 
 def partials(x: Relation, *wanted: str) -> list[Tensor]:
@@ -151,7 +150,7 @@ def _backward(grads: Sequence[Tensor | None], needs: Sequence[Any], *args: Any) 
     names = [name for name, is_needed in zip(_OPERANDS, needs, strict=False) if is_needed]
     if not along:
         return ()
-    without = {"edge": {"drift": None}, "drift": {"edge": None}} | (
+    without: dict[str, dict[str, None]] = {"edge": {"drift": None}, "drift": {"edge": None}} | (
         {"q": {}} if x.form == "weighted" else {}
     )
     if len(along) == 1 and (own := next(iter(along))) in without:

@@ -50,7 +50,7 @@ def knn(
         ``distance`` is Euclidean, in float32 or float64. It is differentiable in ``xyz`` and
         ``queries``, with a gradient of zero in such slots and at distance 0.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[0.0, 0, 0], [3, 0, 0], [1, 0, 0]])
         >>> index, distance = knn(xyz, 2, radius=1.5)
         >>> index.tolist(), distance.tolist()
@@ -83,7 +83,7 @@ def radius_graph(
     Returns:
         A graph without padding, in which each row's keys ascend.
 
-    Example:
+    Examples:
         >>> graph = radius_graph(torch.tensor([[0.0], [3], [1]]), 1.5)
         >>> graph.ptr.tolist(), graph.index.tolist()
         ([0, 2, 3, 5], [0, 2, 1, 0, 2])
@@ -116,7 +116,7 @@ def farthest_point_sample(
         The samples in the order of picking, as int32 that count over the whole batch, and their
         int64 boundaries, ``(B + 1,)``.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[0.0, 0, 0], [1, 0, 0], [4, 0, 0], [2, 0, 0]])
         >>> [part.tolist() for part in farthest_point_sample(xyz, ratio=0.75)]
         [[0, 2, 3], [0, 3]]

@@ -23,7 +23,7 @@ def edge_softmax(logits: Tensor, ptr: Tensor) -> Tensor:
     Returns:
         ``(E, H)``; differentiable in ``logits``.
 
-    Example:
+    Examples:
         >>> edge_softmax(torch.zeros(3, 1), torch.tensor([0, 2, 3])).tolist()
         [[0.5], [0.5], [1.0]]
     """

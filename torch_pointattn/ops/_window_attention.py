@@ -53,7 +53,7 @@ def window_attention(
         ``(N, H, D_v)``, in the order of ``q``; zeros for a query with no key. Differentiable in
         every floating argument.
 
-    Example:
+    Examples:
         >>> q, v = torch.zeros(3, 1, 1), torch.tensor([[[1.0]], [[5.0]], [[3.0]]])
         >>> windows = Windows(torch.tensor([0, 2, 3]), torch.tensor([2, 0, 1]))
         >>> window_attention(q, q, v, windows).tolist()

@@ -43,7 +43,7 @@ class Windows:
         Returns:
             Windows whose ``coords`` are the cells' indices, with an axis for each of ``shape``.
 
-        Example:
+        Examples:
             >>> windows = Windows.grid(2, (1, 2))
             >>> windows.ptr.tolist(), windows.coords.tolist()
             ([0, 2, 4], [[0, 0], [0, 1], [0, 0], [0, 1]])
@@ -72,7 +72,7 @@ class Windows:
     def cluster(self) -> Tensor:
         """Return each point's window, as ``(N,)`` int32. This never waits for the device.
 
-        Example:
+        Examples:
             >>> Windows(torch.tensor([0, 2, 3]), torch.tensor([2, 0, 1])).cluster().tolist()
             [0, 1, 0]
         """
@@ -84,7 +84,7 @@ class Windows:
         Returns:
             A graph without ``rel``, whose rows are the points and whose keys ascend in each row.
 
-        Example:
+        Examples:
             >>> graph = Windows(torch.tensor([0, 2, 3]), torch.tensor([2, 0, 1])).to_graph()
             >>> graph.ptr.tolist(), graph.index.tolist()
             ([0, 2, 3, 5], [0, 2, 1, 0, 2])

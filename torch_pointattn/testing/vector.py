@@ -41,4 +41,5 @@ def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, xyz: Tensor, index: Tens
 
 def formula(layer: Any, feat: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
     """Compute a whole layer."""
-    return attend(layer, *layer._project(feat, None), xyz, index)
+    q, k, v = layer._project(feat, None)
+    return attend(layer, q, k, v, xyz, index)

@@ -73,7 +73,9 @@ class SparseConvTensor:
         return cls(x[occupied], torch.nonzero(occupied).int(), x.shape[1:-1], x.shape[0])
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        return self.replace_feature(self.features + getattr(other, "features", other))
+        return self.replace_feature(
+            self.features + (other if isinstance(other, Tensor) else other.features)
+        )
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self.features.shape}]"

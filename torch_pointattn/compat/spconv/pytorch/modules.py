@@ -45,7 +45,7 @@ class SparseSequential(SparseModule):
         return [*self._modules.values()][index]
 
     def forward(self, input: Any) -> Any:
-        for module in filter(callable, self._modules.values()):
+        for module in (x for x in self._modules.values() if x is not None):
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif input.indices.shape[0] > 0:
