@@ -36,6 +36,7 @@ _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, 
 _index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 _position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor index_q, Tensor index_k, Tensor rel, bool content) -> Tensor
+_relation_partials(Tensor? edge, Tensor? q, Tensor k, Tensor? offsets, Tensor? mix, Tensor? affine, Tensor? drift, Tensor? hidden, Tensor? encoder, Tensor? index, Tensor? valid, str form, bool skips_missing, int[] wanted) -> Tensor[]
 _sparse_conv_input_grad(Tensor grad, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed) -> Tensor
 _sparse_conv_weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed, bool widened) -> Tensor
 _stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor
@@ -53,18 +54,19 @@ edge_dot(Tensor q, Tensor k, Tensor row, Tensor col) -> Tensor
 edge_softmax(Tensor logits, Tensor ptr) -> Tensor
 edge_table_aggregate(Tensor weight, Tensor table, Tensor index, Tensor rel, SymInt num_rows) -> Tensor
 edge_table_dot(Tensor x, Tensor table, Tensor index, Tensor rel) -> Tensor
-farthest_point_sample(Tensor xyz, Tensor? ptr=None, float? ratio=None, SymInt? count=None, Tensor? counts=None) -> (Tensor, Tensor)
+farthest_point_sample(Tensor xyz, Tensor? ptr=None, float? ratio=None, SymInt? count=None, Tensor? counts=None, Tensor? start=None) -> (Tensor, Tensor)
 fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tensor uw, Tensor? m, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, SymInt num_heads) -> Tensor
 grid_bias(Tensor logits, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask=None) -> Tensor
 group(Tensor x, Tensor index) -> Tensor
 index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
 index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
 interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)
-knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, float? radius=None) -> (Tensor, Tensor)
+knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, float? radius=None, bool exclude_self=False) -> (Tensor, Tensor)
 neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None, bool with_rest=True) -> (Tensor, Tensor, Tensor)
 pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)
 ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor
 ptr_from_offset(Tensor offset) -> Tensor
+radius_graph(Tensor xyz, float radius, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, SymInt? max_neighbors=None) -> (Tensor, Tensor)
 relative_bins(Tensor xyz, Tensor ptr, Tensor index, float extent, float step, Tensor? queries=None) -> Tensor
 relative_positioning_2d(Tensor logits, Tensor r_h, Tensor r_w, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor
 relative_positioning_3d(Tensor logits, Tensor r_t, Tensor r_h, Tensor r_w, SymInt t_q, SymInt h_q, SymInt w_q, SymInt t_k, SymInt h_k, SymInt w_k, Tensor? mask=None) -> Tensor

@@ -126,6 +126,7 @@ def test_narrower_instruction_set(target):
         pytest.skip("not built; set TORCH_POINTATTN_NATIVE=0")
     tests = [f"tests/test_values.py::{name}" for name in ("test_values", "test_converters")]
     tests += [f"tests/test_geometry.py::test_{x}" for x in ("equals_brute_force", "knn_options")]
+    tests += ["tests/test_vector_attention.py::test_recording"]
     result = run_python("-m", "pytest", "-q", *tests, "-k", "cpu", TORCH_POINTATTN_CPU=target)
     assert result.returncode == 0, result.stdout[-3000:]
 
