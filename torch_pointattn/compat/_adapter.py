@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._arguments import check, widened
 from torch_pointattn.ops._errors import call_as
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -66,11 +66,6 @@ def _autocast_device(values: Iterable[Any]) -> str | None:
 
 def _without_halves(value: Any) -> Any:
     return widened(value) if isinstance(value, Tensor) and value.is_floating_point() else value
-
-
-def widened(x: Tensor) -> Tensor:
-    """Return ``x`` in float32, unless it is float64."""
-    return x if x.dtype == torch.float64 else x.float()
 
 
 def refuse_options(caller: str, **options: tuple[Any, Any]) -> None:

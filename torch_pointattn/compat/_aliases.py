@@ -190,9 +190,6 @@ class _Finder:
             methods = {"read_text": staticmethod(files.get), "locate_file": lambda _, path: path}
             yield type("StandIns", (Distribution,), methods)()
 
-    def invalidate_caches(self) -> None:
-        return None
-
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_pointattn._torch_internals import compile_for_all_sizes, map_tensors, may_vary
-from torch_pointattn.nn._edge_norm import Neighborhood, widened
+from torch_pointattn.nn._edge_norm import Neighborhood
 from torch_pointattn.nn._planned import Planned, pad_graph, pad_rows
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import group, interpolate

@@ -11,17 +11,13 @@ from torch import Tensor, nn
 
 from torch_pointattn._torch_internals import is_transformed
 from torch_pointattn.nn._norm import peers_of, total, track
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._relation import Relation, changed, gradients, partials
 from torch_pointattn.ops._vector import group_relative
 
 
 class FoldedLinear(nn.Linear):
     """A layer whose weights its owner merges with others, before any cast to a half type."""
-
-
-def widened(x: Tensor) -> Tensor:
-    """Return a tensor in the type of its sums."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def in_packs(x: Tensor, *axes: int) -> Tensor:

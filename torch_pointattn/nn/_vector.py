@@ -12,9 +12,9 @@ from torch_pointattn.nn._edge_norm import (
     Neighborhood,
     in_packs,
     norm_relu_linear,
-    widened,
 )
 from torch_pointattn.nn._norm import BatchNorm, Layers, PointNorm
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._relation import Relation, changed, partials
 

@@ -64,6 +64,11 @@ def expect(holds: Tensor, complaint: str, caller: str | None = None) -> None:
         raise bad_argument(complaint, caller)
 
 
+def widened(x: Tensor) -> Tensor:
+    """Return ``x`` in the type of its sums: float32, unless it is float64."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def constant(caller: str, name: str, value: Any) -> Any:
     """Return a length or share as a Python number. No result has a gradient in it."""
     if value is None or isinstance(value, (int, float)):

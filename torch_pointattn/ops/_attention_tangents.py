@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 from torch_pointattn.ops._softmax import softmax_backward_jvp
@@ -33,10 +34,6 @@ def add(*terms: Tensor | None) -> Tensor | None:
     return reduce(torch.add, given) if given else None
 
 
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 class Linearisation:
     """Attention at the operands ``x``, and its change along ``dx``, in float32 at least.
 
@@ -52,7 +49,7 @@ class Linearisation:
         self.scale = torch.sym_max(x.q.shape[2], 1) ** -0.5 if scale is None else scale
         self.col, self.absent = graph.index, (graph.index < 0)[:, None]
         self.row = ops.batch_from_ptr(graph.ptr, self.col.shape[0]).masked_fill(self.col < 0, -1)
-        self.ones = _widen(x.q.new_ones(*x.q.shape[:2], 1))  # turns table_bias into a table
+        self.ones = widened(x.q.new_ones(*x.q.shape[:2], 1))  # turns table_bias into a table
 
         x, dx = self.x, self.dx
         logits = add(*self._products(x, x), *self._biases(x))
@@ -73,7 +70,7 @@ class Linearisation:
 
     def gradient_tangents(self, grad: Tensor) -> Operands:
         """Return the change of the gradients, for a fixed incoming ``grad``."""
-        x, dx, grad = self.x, self.dx, _widen(grad)
+        x, dx, grad = self.x, self.dx, widened(grad)
         weight_grad = self._score(grad, x.v, x.table_v)
         assert weight_grad is not None
         d_weight_grad = self._score(grad, dx.v, dx.table_v)
@@ -94,7 +91,7 @@ class Linearisation:
     def _widen_all(self, x: Operands) -> Operands:
         """Also give each query head its own keys and values."""
         k, v = (y if y is None else y.repeat_interleave(self.group, 1) for y in (x.k, x.v))
-        return Operands(*(y if y is None else _widen(y) for y in x._replace(k=k, v=v)))
+        return Operands(*(y if y is None else widened(y) for y in x._replace(k=k, v=v)))
 
     def _sum_groups(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (self.key_heads, self.group)).sum(2)

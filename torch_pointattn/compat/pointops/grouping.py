@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, widened, with_apply
+from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._clouds import gather
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._pool import group
 
 

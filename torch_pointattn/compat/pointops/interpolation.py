@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, widened, with_apply
+from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._clouds import nearest
-from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._arguments import check, widened
 from torch_pointattn.ops._pool import interpolate
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, widened, with_apply
+from torch_pointattn.compat._adapter import adapter, with_apply
 from torch_pointattn.compat._clouds import (
     NO_DISTANCE,
     boundaries,
@@ -12,7 +12,7 @@ from torch_pointattn.compat._clouds import (
     per_query,
 )
 from torch_pointattn.compat.pointops import farthest_point_sampling, grouping2
-from torch_pointattn.ops._arguments import check
+from torch_pointattn.ops._arguments import check, widened
 from torch_pointattn.ops._errors import bad_argument
 from torch_pointattn.ops._pool import interpolate
 from torch_pointattn.ops._vector import group_relative

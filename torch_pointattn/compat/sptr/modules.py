@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_pointattn._parameters import init_table, reset_children
-from torch_pointattn.compat._adapter import adapter, widened
+from torch_pointattn.compat._adapter import adapter
 from torch_pointattn.compat.sptr._attention import sparse_self_attention
 from torch_pointattn.compat.sptr._layout import complaint_about, real
 from torch_pointattn.compat.sptr._tensor import SparseTrTensor
 from torch_pointattn.compat.sptr.position_embedding import PositionEmbeddingCoordsSine
 from torch_pointattn.compat.sptr.utils import get_indices_params, to_3d_numpy
-from torch_pointattn.ops._arguments import check, check_shape, expect
+from torch_pointattn.ops._arguments import check, check_shape, expect, widened
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._pool import group, pool
 from torch_pointattn.ops._ptr import ptr_from_batch

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.compat._adapter import widened
+from torch_pointattn.ops._arguments import widened
 
 
 def shift_scale_points(

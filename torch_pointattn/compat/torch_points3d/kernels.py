@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn.compat._adapter import refuse_options, widened
+from torch_pointattn.compat._adapter import refuse_options
 from torch_pointattn.compat._aliases import unserved
+from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._pool import group
 from torch_pointattn.ops._vector import group_relative

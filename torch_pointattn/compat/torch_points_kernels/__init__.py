@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_pointattn.compat._adapter import adapter, refuse_options, widened
+from torch_pointattn.compat._adapter import adapter, refuse_options
 from torch_pointattn.compat._aliases import unserved
-from torch_pointattn.ops._arguments import check_shape
+from torch_pointattn.ops._arguments import check_shape, widened
 from torch_pointattn.ops._ptr import ptr_from_batch, read_count, with_row
 from torch_pointattn.ops._search import knn, radius_graph
 from torch_pointattn.ops._vector import group_relative
