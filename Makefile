@@ -56,8 +56,8 @@ memcheck racecheck initcheck: build .venv/with-test
 		$(VENV) -m pytest -q -m gpu $(CHOICE) $(or $(ARGS),$(EVERY_KERNEL))
 
 wheel: .venv/installed
-	TORCH_POINTATTN_NATIVE=0 TORCH_POINTATTN_CUDA=1 TORCH_CUDA_ARCH_LIST=all \
-		$(VENV) -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+	$(VENV) -m pip install --quiet build auditwheel patchelf
+	.ci/build-release $(VENV)
 
 bench: build .venv/with-bench
 	$(VENV) -m benchmarks $(ARGS)

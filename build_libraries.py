@@ -34,6 +34,7 @@ LIBRARIES = ROOT / "torch_pointattn" / f"lib_{VARIANT}".rstrip("_")
 OLDEST_TORCH = "0x020a000000000000"  # 2.10, in the stable ABI's encoding
 OLDEST_GPU = 75
 OLDEST_TOOLKIT = 12, 4
+JETSONS = {87, 101, 110}  # They run no other GPU's machine code, and their host is aarch64.
 NAMED_GPUS = {  # as torch.utils.cpp_extension reads them
     "Kepler": "3.5+PTX",
     "Kepler+Tesla": "3.7",
@@ -124,6 +125,15 @@ def _output(*command: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def _check_system() -> None:
+    system, machine = platform.system(), platform.machine()
+    if system != "Linux" or machine not in ("x86_64", "aarch64"):
+        raise SystemExit(
+            f"torch_pointattn: the system must be Linux on x86_64 or aarch64, got {system} on "
+            f"{machine}; on Windows use WSL 2, and on macOS a Linux container"
+        )
+
+
 def _find_torch() -> tuple[Path, Path]:
     """Return the folders of PyTorch's headers and of its libraries."""
     spec = importlib.util.find_spec("torch")
@@ -148,8 +158,8 @@ def _find_compiler() -> list[str]:
     source = "#include <bit>\nint bits = std::bit_cast<int>(1.f);"
     if subprocess.run(probe, input=source, capture_output=True, text=True).returncode:
         raise SystemExit(
-            f"torch_pointattn: {command[0]} does not compile C++20; install g++ 11 or later, and "
-            "name it in CXX"
+            f"torch_pointattn: {command[0]} does not compile C++20; install g++ 11 or later, or "
+            "clang 16 or later, and name it in CXX"
         )
     return command
 
@@ -246,8 +256,10 @@ def cuda_architectures(nvcc: str) -> list[str]:
     known = {int(n) for n in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
     known = {gpu for gpu in known if gpu >= OLDEST_GPU}
     # Machine code also runs on the later GPUs of its generation, and PTX on later generations.
-    firsts = {min(other for other in known if other // 10 == gpu // 10) for gpu in known}
-    every = [f"sm_{gpu}" for gpu in sorted({*firsts, max(known)})] + [f"compute_{max(known)}"]
+    cards = known - JETSONS
+    usual = {min(other for other in cards if other // 10 == gpu // 10) for gpu in cards}
+    usual |= {max(cards)} | (known & JETSONS if platform.machine() == "aarch64" else set())
+    every = [f"sm_{gpu}" for gpu in sorted(usual)] + [f"compute_{max(cards)}"]
     names = []
     entries = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     for entry in " ".join(NAMED_GPUS.get(entry, entry) for entry in entries).split():
@@ -337,6 +349,7 @@ def _cuda_library(names: list[str]) -> _Library:
 
 def build(announce: Callable[[str], None] = print) -> Path:
     """Bring the libraries up to date, and return their folder."""
+    _check_system()
     headers, torch_libraries = _find_torch()
     compiler, nvcc, targets = _find_compiler(), _find_nvcc(), cpu_targets()
     gpus = cuda_architectures(nvcc) if nvcc else []

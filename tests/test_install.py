@@ -38,6 +38,16 @@ def headers(tmp_path, monkeypatch):
     monkeypatch.setattr(build_libraries, "_find_torch", lambda: (tmp_path, tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("system", "machine"), [("Darwin", "arm64"), ("Windows", "AMD64"), ("Linux", "ppc64le")]
+)
+def test_other_system(system, machine, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    with pytest.raises(SystemExit, match=f"Linux on x86_64 or aarch64, got {system} on {machine}"):
+        build_libraries.build()
+
+
 def test_missing_compiler(program, headers, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SystemExit, match=r"no-such-compiler was not found; install g\+\+ or set"):
@@ -148,6 +158,16 @@ def test_choice_of_gpus(wanted, visible, built, program, monkeypatch):
     program("nvcc", "printf 'compute_%s\n' 70 75 80 86 90 100 103 120 121")
     program("nvidia-smi", f"echo {visible}")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted)
+    assert " ".join(build_libraries.cuda_architectures("nvcc")) == built
+
+
+@pytest.mark.parametrize(
+    ("machine", "built"),
+    [("x86_64", "sm_80 sm_120 compute_120"), ("aarch64", "sm_80 sm_87 sm_110 sm_120 compute_120")],
+)
+def test_jetsons_are_built_for_their_hosts(machine, built, program, monkeypatch):
+    program("nvcc", "printf 'compute_%s\n' 80 86 87 110 120")
+    monkeypatch.setattr("platform.machine", lambda: machine)
     assert " ".join(build_libraries.cuda_architectures("nvcc")) == built
 
 

@@ -97,7 +97,7 @@ class Line {
 
   POINTATTN_HOST_DEVICE int find(int z) const {
     const SiteTable::Run* run = differ(z, end_) ? of_start_ : of_end_;
-    if (differ(z, end_) & differ(z, start_.xyz[2])) run = table_.run_of(at(z));
+    if (int{differ(z, end_)} & differ(z, start_.xyz[2])) run = table_.run_of(at(z));
     return run->leaders[z & (SiteTable::kRun - 1)];
   }
 

@@ -18,6 +18,11 @@
 
 #define POINTATTN_INLINE inline __attribute__((always_inline))
 #define POINTATTN_INLINE_LAMBDA __attribute__((always_inline))
+#if __has_attribute(noclone)
+#define POINTATTN_ONE_COPY __attribute__((noinline, noclone))
+#else
+#define POINTATTN_ONE_COPY __attribute__((noinline))
+#endif
 
 namespace pointattn {
 inline namespace POINTATTN_TARGET {

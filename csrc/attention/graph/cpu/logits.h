@@ -104,7 +104,7 @@ class Logits {
       : query(problem.width), problem_(problem), values_(problem.heads * kStride) {}
 
   // Both passes call this one copy, and so find the very same logits.
-  __attribute__((noinline, noclone)) void compute(const Segment& segment) {
+  POINTATTN_ONE_COPY void compute(const Segment& segment) {
     const Inputs p = problem_;
     A* const scaled = query.data();
     A* const values = values_.data();

@@ -157,7 +157,7 @@ class Window {
   POINTATTN_INLINE int64_t member_of_query(int64_t query) const { return first_query_ + query; }
 
   // Of the member i. Both passes call this one copy, and so find the very same logits.
-  __attribute__((noinline, noclone)) void find_logits(int64_t i) {
+  POINTATTN_ONE_COPY void find_logits(int64_t i) {
     const A scale = static_cast<A>(problem_.x.scale);
     const T* const given = q_[points[i]] + head * channels;
     A *const q = query.data(), *const out = logits.data();
