@@ -36,6 +36,7 @@ nav:
       - operators.md
       - geometry.md
       - convolution.md
+      - rules.md
       - compile.md
       - demo.md
       - api.md
