@@ -19,6 +19,7 @@ settings.load_profile("quick")
 
 # A package's host code only calls kernels, and optimising it would take most of its build.
 os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Scalar kernels compile faster.
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)  # The workers share the cores.

@@ -100,6 +100,7 @@ class Adapters(torch.nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_adapters_run_from_a_package(device, tmp_path):
     module = Adapters([name for name in NAMES if "random" not in name])
     run = package(module, (module.inputs(device),), None, tmp_path)

@@ -1,5 +1,6 @@
 """A U-Net of sparse convolutions, from raw voxels."""
 
+import pytest
 import torch
 
 import torch_pointattn as pa
@@ -7,6 +8,7 @@ from examples.sparse_unet import draw_scenes, train_and_package
 from torch_pointattn.testing.suite.samples import assert_matches
 
 
+@pytest.mark.slow
 def test_unet_compiles_once_trains_and_runs_from_a_package(device, tmp_path, fresh_compiler):
     torch.manual_seed(0)
     with torch._dynamo.config.patch(error_on_recompile=True):

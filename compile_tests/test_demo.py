@@ -55,6 +55,7 @@ class OnVoxels(torch.nn.Module):
         return self.model(xyz.repeat(1, 2), xyz, ptr, voxels=(11 * (xyz + 1)).int())
 
 
+@pytest.mark.slow
 def test_point_transformer_runs_from_a_package(device, tmp_path, run_package):
     model = OnVoxels().to(device).eval()
     path = pa.aoti.package(model, voxel_batch(90, device=device)[1:3], tmp_path / "a.pt2")
@@ -74,6 +75,7 @@ def test_program_refuses_a_package_of_other_inputs(tmp_path, run_package):
     assert (result.returncode, result.stdout) == (1, "")
 
 
+@pytest.mark.slow
 def test_learns_exports_and_runs_without_python(device, tmp_path, run_package):
     options = "--device", device, "--steps", 80, "--output", tmp_path
     result = run_python("-m", "examples.demo", *options)

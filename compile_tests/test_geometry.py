@@ -14,6 +14,7 @@ from torch_pointattn.testing.suite.samples import assert_matches
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
+@pytest.mark.slow
 def test_chain_compiles_once_with_its_backward(device):
     function = compiled(Chain(), dynamic=True)
     assert_same_as_eager(function, Chain(), chain_inputs(device, 90, 0, 50, 7))

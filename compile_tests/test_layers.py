@@ -62,10 +62,12 @@ def test_windows_of_a_grid(device):
     assert_one_graph(nn.WindowAttention(5, 1, (4, 3), shift=True).to(device), inputs)
 
 
+@pytest.mark.slow
 def test_model(device):
     assert_one_graph(small_model(device, key_stride=8), lambda *sizes: model_inputs(device, *sizes))
 
 
+@pytest.mark.slow
 def test_model_under_autocast_trains_compiled_and_runs_from_a_package(device, tmp_path):
     sizes = dict(channels=(16, 16), depths=(1, 1), num_heads=(1, 1), drop_path=0.2)
     model = InHalves(small_model(device, **sizes), enabled=True)

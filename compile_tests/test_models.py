@@ -24,7 +24,10 @@ SHALLOW = dict(enc_depths=(0, 1, 1), dec_depths=(1, 0))
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("PT-v3m1", "inductor"), ("LitePT-v1", "aot_eager"), ("v1", "aot_eager"), ("v2", "aot_eager")],
+    [
+        pytest.param("PT-v3m1", "inductor", marks=pytest.mark.slow),
+        *[(name, "aot_eager") for name in ("LitePT-v1", "v1", "v2")],
+    ],
 )
 def test_training_is_one_graph_for_every_size(name, backend, device):
     model = (vector_model(name, 2) if name in VECTOR_MODELS else small_ptv3(name, **SHALLOW)).to(
@@ -74,6 +77,7 @@ def test_compiled_replay(name, cuda):
         assert_matches(actual, step_of(plain, plain, sizes), torch.float32)
 
 
+@pytest.mark.slow
 def test_point_transformer_v2_runs_from_a_package(device, tmp_path):
     model = vector_model("v2", 2).to(device).eval()
     path = pa.aoti.package(model, voxel_batch(90, 50, 7, device=device)[:3], tmp_path / "model.pt2")

@@ -19,7 +19,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * ("aoti.package(" in "".join(code)))
+        for page in PAGES
+        if (code := blocks(page, "python"))
+    ],
+)
 def test_python_runs(page, tmp_path):
     """Each block has a process of its own, and may read the files of those before it."""
     for code in blocks(page, "python"):

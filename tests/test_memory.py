@@ -43,6 +43,7 @@ def assert_no_growth(step, steps, device):
     assert held_bytes(device) - before <= (0 if device == "cuda" else 128 * steps)
 
 
+@pytest.mark.slow
 def test_no_growth_in_a_thousand_training_steps_of_changing_sizes(device):
     model = small_model(device, channels=(8, 8), depths=(1, 1), num_heads=(1, 1))
     windows, patches = nn.WindowAttention(3, 1, 0.3, 0.1), nn.SerializedAttention(3, 1, 8)

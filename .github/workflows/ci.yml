@@ -3,36 +3,59 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["v*"]
   pull_request:
 
 permissions:
   contents: read
 
 jobs:
-  build:
-    name: ${{ matrix.name }}
-    runs-on: ubuntu-22.04  # The wheel needs the glibc and libstdc++ that it was built with.
+  check:
+    name: Lint, CUDA build and tests
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v3
+      - run: .ci/run
+
+  test:
+    name: All tests, ${{ matrix.name }}
+    runs-on: ${{ matrix.runner || 'ubuntu-24.04' }}
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { name: Lint and test, run: .ci/run }
-          - { name: Wheel, run: make wheel TORCH=torch==2.13.0 }
+          - { name: oldest PyTorch, torch: torch==2.10.0, python: "3.10" }
+          - { name: newest PyTorch and clang, torch: torch, python: "3.13", cxx: clang++ }
+          - { name: aarch64, torch: torch==2.13.0, python: "3.12", runner: ubuntu-24.04-arm }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install '${{ matrix.torch }}'
+      - run: make test CXX=${{ matrix.cxx || 'g++' }}
+
+  release:
+    name: Release files
+    if: github.ref_type == 'tag'
+    needs: [check, test]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2
-      - name: Install nvcc
-        run: |
-          pip install --target "$RUNNER_TEMP/cuda" 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.0.2'
-          echo "CUDA_HOME=$RUNNER_TEMP/cuda/nvidia/cu13" >> "$GITHUB_ENV"
-          echo "LIBRARY_PATH=$RUNNER_TEMP/cuda/nvidia/cu13/lib" >> "$GITHUB_ENV"
-      - run: ${{ matrix.run }}
-      - if: matrix.name == 'Wheel'
-        uses: actions/upload-artifact@v4
+      - uses: mamba-org/setup-micromamba@v3
+      - run: make wheel TORCH=torch==2.13.0
+      - run: .ci/check-install .venv/bin/python dist/*.whl
+      - uses: actions/upload-artifact@v7
         with:
-          name: wheel
-          path: dist/*.whl
+          name: dist
+          path: dist/
