@@ -4,9 +4,10 @@ from torch_pointattn.models._blocks import Jitter
 from torch_pointattn.models._pointcept import from_pointcept
 from torch_pointattn.models._ptv1 import PointTransformerV1
 from torch_pointattn.models._ptv2 import PointTransformerV2, VectorStage
-from torch_pointattn.models._ptv3 import LitePT, PointTransformerV3, Sonata, Stage, Utonia
+from torch_pointattn.models._ptv3 import PointTransformerV3, Stage
 from torch_pointattn.models._replayed import Replayed
 from torch_pointattn.models._segmentor import Segmentor
+from torch_pointattn.models._variants import LitePT, Sonata, Utonia
 
 __all__ = [
     "Jitter",

@@ -8,7 +8,8 @@ from torch_pointattn.models._blocks import Jitter
 from torch_pointattn.models._levels import CURVES
 from torch_pointattn.models._ptv1 import PointTransformerV1
 from torch_pointattn.models._ptv2 import PointTransformerV2, VectorStage
-from torch_pointattn.models._ptv3 import LitePT, PointTransformerV3, Sonata, Stage, Utonia
+from torch_pointattn.models._ptv3 import PointTransformerV3, Stage
+from torch_pointattn.models._variants import LitePT, Sonata, Utonia
 
 # Each original's arguments, with its defaults, or ... where it has none.
 _COMMON: dict[str, Any] = dict(

@@ -1,4 +1,4 @@
-"""Point Transformer v3, and the models that vary it: Sonata, Concerto, Utonia and LitePT."""
+"""Point Transformer v3. Its parts have the names of Pointcept's state dicts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,6 @@ from torch_pointattn.models._blocks import (
     Up,
 )
 from torch_pointattn.models._levels import CURVES, Level, Pyramid, bits_of, sort_level
-from torch_pointattn.nn._conv import SubmanifoldConv
 from torch_pointattn.nn._norm import BatchNorm
 from torch_pointattn.nn._planned import Planned, pad_rows
 from torch_pointattn.nn._rotary import RotaryPositions
@@ -51,9 +50,10 @@ class Stage:
     rotary_base: float | None = None
 
 
-def _stages(
+def stages_with(
     channels: Sequence[int], depths: Sequence[int], head_channels: int, **options: Any
 ) -> tuple[Stage, ...]:
+    """Return a stage for each width and depth, with heads of equal size."""
     sizes = zip(channels, depths, strict=True)
     return tuple(Stage(width, depth, width // head_channels, **options) for width, depth in sizes)
 
@@ -62,9 +62,7 @@ class _Plan(NamedTuple):
     pyramid: Pyramid
     xyz: Tensor
     mask: Tensor | None
-    draws: list[
-        Tensor
-    ]  # by level: (its rows, its blocks, 2). Without drop paths there are no blocks.
+    draws: list[Tensor]  # by level: (its rows, its blocks or else 0 without drop paths, 2)
     dice: list[Tensor] | None  # by level: a number for each curve, and those of each block's jitter
     is_padded: bool = False
 
@@ -109,8 +107,8 @@ class PointTransformerV3(Planned):
         torch.Size([100, 24])
     """
 
-    _ENCODER: ClassVar = _stages((32, 64, 128, 256, 512), (2, 2, 2, 6, 2), 16)
-    _DECODER: ClassVar = _stages((64, 64, 128, 256), (2, 2, 2, 2), 16)
+    _ENCODER: ClassVar = stages_with((32, 64, 128, 256, 512), (2, 2, 2, 6, 2), 16)
+    _DECODER: ClassVar = stages_with((64, 64, 128, 256), (2, 2, 2, 2), 16)
 
     # How the variants differ.
     _has_linear_stem = False  # and LayerNorm in place of BatchNorm
@@ -368,40 +366,3 @@ class PointTransformerV3(Planned):
             )
             conv_input = added if self.as_released else feat
         return feat
-
-
-class Sonata(PointTransformerV3):
-    """Pointcept's PT-v3m2, which Sonata and Concerto use. It has no BatchNorm.
-
-    The defaults are Sonata's sizes. Its pretrained weights have no decoder, and 9 ``in_channels``.
-    """
-
-    _ENCODER = _stages((48, 96, 192, 384, 512), (3, 3, 3, 12, 3), 16)
-    _DECODER = _stages((64, 96, 192, 384), (2, 2, 2, 2), 16)
-    _has_linear_stem, _sizes_curves_by_level, _first_convolves_skip = True, True, False
-
-    def _draw_weights(self) -> None:
-        for layer in self.modules():
-            if isinstance(layer, (nn.Linear, SubmanifoldConv)):
-                nn.init.trunc_normal_(layer.weight, std=0.02)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
-
-
-class Utonia(Sonata):
-    """Pointcept's PT-v3m3: Sonata with rotary positions. The defaults are Utonia's sizes."""
-
-    _ENCODER = _stages((54, 108, 216, 432, 576), (3, 3, 3, 12, 3), 18, rotary_base=10)
-    _DECODER = _stages((54, 108, 216, 432), (2, 2, 2, 2), 18, rotary_base=10)
-
-
-class LitePT(PointTransformerV3):
-    """Convolves at the fine levels, and attends at the coarse ones. The defaults are LitePT-S."""
-
-    _ENCODER = (
-        *(Stage(channels, 2, 0) for channels in (36, 72, 144)),
-        *_stages((252, 504), (6, 2), 18, convolves=False, rotary_base=100),
-    )
-    _DECODER = tuple(Stage(channels, 0, 0) for channels in (72, 72, 144, 252))
-    _sizes_curves_by_level, _first_convolves_skip, _turns_by_voxels = True, False, True
-    _conv_name = "conv"
