@@ -193,8 +193,12 @@ void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>
 }
 
 template <typename T, Form form, int kWidth, int kUnits, typename Runner>
-void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted) {
+void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted, bool with_rows) {
   EncoderSweep<T, form, kWidth, kUnits> sweep{view};
+  if (with_rows) {
+    runner.clear(*wanted[kKey]);
+    sweep.dq = Table<T>(wanted[kQuery]), sweep.dk = Table<Acc<T>>(wanted[kKey]);
+  }
   sweep.parts = count_parts_of(runner, sweep);
   const int chunks = decltype(sweep)::Channels::number(view.channels);
   PartSums<Acc<T>, Runner::kOwnTarget> of_hidden(runner, wanted[kHidden], sweep.parts * chunks),
@@ -212,19 +216,25 @@ void run_form(Runner& runner, const View<T>& view, const Operands& wanted) {
         std::clamp<int64_t>(sweep.tasks() / (4 * runner.teams(sweep)), 1, std::max(view.slots, 1));
     runner.run(sweep, sweep.tasks());
   }
-  if (wanted[kQuery] || wanted[kKey]) sweep_rows<T, form, kWidth>(runner, view, wanted);
-  constexpr int kSumWidth =
-      kWidth && form != Form::relation ? 2 : kWidth;  // which is seldom wanted
+  const bool encodes = wanted[kHidden] || wanted[kEncoder],
+             scatters = wanted[kKey] && wanted[kKey]->dim() == 2 && runner.slab(view) == 0,
+             is_alike = form == Form::relation || (form == Form::weighted && !wanted[kQuery]),
+             is_joined = encodes && view.hidden > 0 && scatters && is_alike;
+  if ((wanted[kQuery] || wanted[kKey]) && !is_joined)
+    sweep_rows<T, form, kWidth>(runner, view, wanted);
+  // The other forms seldom want these sums, and so have only one width of them.
+  constexpr int kSumWidth = kWidth && form != Form::relation ? 2 : kWidth;
   if (wanted[kMix] || wanted[kAffine]) {
     sweep_sums<T, form, kSumWidth>(runner, view, wanted[kMix], wanted[kAffine], false);
   }
   if (wanted[kDrift])
     sweep_sums<T, form, kSumWidth>(runner, view, std::nullopt, wanted[kDrift], true);
-  if (!wanted[kHidden] && !wanted[kEncoder]) return;
+  if (!encodes) return;
   if constexpr (kWidth > 1 && form != Form::product) {
-    if (view.hidden <= kSide) return sweep_encoder<T, form, kWidth, 1>(runner, view, wanted);
+    if (view.hidden <= kSide)
+      return sweep_encoder<T, form, kWidth, 1>(runner, view, wanted, is_joined);
   }
-  sweep_encoder<T, form, kWidth, kWidth ? 3 : 0>(runner, view, wanted);
+  sweep_encoder<T, form, kWidth, kWidth ? 3 : 0>(runner, view, wanted, is_joined);
 }
 
 // Wider chunks repeat less work, unless much of the last one is empty.

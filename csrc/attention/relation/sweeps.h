@@ -90,9 +90,7 @@ struct RowSweep {
       put(own_dk, terms.edges, terms.w);
       put(terms_of_dk, pick([&](int r) { return (slot * int(tiles) + tile) * kSide + own_row(r); }),
           terms.w);
-#ifdef __CUDACC__
-      if (dk) chunk.each([&](int f) { add(dk, terms.keys, chunk.column(f), terms.w[f]); });
-#endif
+      terms.scatter(dk);
     });
     put(dq, terms.points, sums);
   }
@@ -179,6 +177,8 @@ struct SumSweep {
 };
 
 // By `hidden` and `encoder`. A task is a part, a chunk of the channels and one of the hidden units.
+// Except in a product, the derivative by an encoded position is also that by its key. So given
+// `dk`, the tasks of the first units do the work of RowSweep too.
 template <typename T, Form form, int kWidth, int kUnits>
 struct EncoderSweep {
   using A = Acc<T>;
@@ -186,6 +186,8 @@ struct EncoderSweep {
   using Units = Chunk<kUnits, kEncoderChunk>;
 
   View<T> view;
+  Table<T> dq;        // for Form::relation
+  Table<A> dk;        // to be added to by atomics
   Table<A> dhidden;   // (parts, chunks of channels, H, A)
   Table<A> dencoder;  // (parts, C, H)
   int64_t parts;
@@ -200,12 +202,17 @@ struct EncoderSweep {
     const Channels chunk = Channels::of(number, view.channels);
     const Units units = Units::of(task / parts / chunks, view.hidden);
     Square<A> of_hidden[Units::kMost] = {}, of_encoder[Channels::kMost][Units::kMost] = {};
+    const bool has_rows = form != Form::product && units.first == 0;
     for (int tile = part; tile < squares_for(view.points); tile += parts) {
       Terms<T, form, Channels> terms(view, tile);
+      Square<A> of_query[Channels::kMost] = {};
       terms.take(chunk);
       terms.for_slots(0, view.slots, [&](int) {
         terms.weigh(terms.is_curved());
         terms.pull(/*by_key=*/false);
+        if (has_rows) terms.scatter(dk);
+        if (form == Form::relation)
+          chunk.each([&](int f) { of_query[f] = of_query[f] - terms.w[f]; });
         Square<T> dd[Channels::kMost], turned_dd[Channels::kMost];
         chunk.each([&](int f) { dd[f] = narrowed<T>(terms.w[f]), turned_dd[f] = turned(dd[f]); });
         const Square<T> offsets = turned(terms.offsets);
@@ -220,6 +227,9 @@ struct EncoderSweep {
           add_outer(of_hidden[h], turned(narrowed<T>(where_positive(z, dactive))), offsets);
         });
       });
+      if (form == Form::relation && has_rows && dq)
+        chunk.each(
+            [&](int f) { write(dq, terms.points, chunk.column(f), narrowed<T>(of_query[f])); });
     }
     units.each([&](int h) {
       write(dhidden, turned_rows(part * chunks + number, view.hidden, units.column(h)), 0,

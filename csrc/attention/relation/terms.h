@@ -248,6 +248,13 @@ class Terms {
       chunk.each([&](int f) { w[f] = w[f] + only(counted, line(view_.drift, f).at(x(f))); });
   }
 
+  // Adds w to the keys' rows by atomics. Only CUDA is given such a table.
+  POINTATTN_TEAM void scatter([[maybe_unused]] const Table<A>& dk) const {
+#ifdef __CUDACC__
+    if (dk) chunk.each([&](int f) { add(dk, keys, chunk.column(f), w[f]); });
+#endif
+  }
+
   // For Form::weighted. In the others it is the opposite of that by the keys.
   POINTATTN_TEAM Square<A> by_query(int f) const { return w[f] * (widened(k_[f]) + d_[f]); }
 

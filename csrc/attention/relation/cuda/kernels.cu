@@ -17,11 +17,10 @@ constexpr int kBlockThreads = kWarpsPerBlock * kWarp;
 constexpr int kBlocksByWidth[] = {0, 6, 4, 3};
 template <typename Sweep>
 constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1 : kBlocksByWidth[Sweep::Channels::kMost];
+constexpr int kEncoderBlocksByWidth[][2] = {{2, 2}, {4, 4}, {4, 3}, {3, 2}};  // for 1 unit, or more
 template <typename T, Form form, int kWidth, int kUnits>
 constexpr int kBlocks<EncoderSweep<T, form, kWidth, kUnits>> =
-    kWidth == 0 || kWidth * kUnits > 6   ? 2
-    : kWidth + kUnits > 4 || kWidth == 3 ? 3
-                                         : 4;
+    kEncoderBlocksByWidth[kWidth][kUnits != 1];
 
 // A bare call has only a row of k for each edge. Saying so spares the tests for everything else.
 template <typename Sweep>
