@@ -16,14 +16,20 @@ from torch_pointattn.testing.scans import load_scan, scan_voxels
 
 CLASSES = 20
 SHARES = (1.0, 0.85, 1.1, 0.95, 1.15, 0.9, 1.05)  # of a workload's size, in turn
+WAYS = ("eager", "replayed without compiling", "replayed")
 WORKLOADS = {  # the scan, the edge of its voxels or None for its points, and how often it comes
     "rooms": ("rooms", 0.04, 1),
     "rooms three times": ("rooms", 0.04, 3),
     "street": ("street", 0.05, 1),
     "all points of the rooms": ("rooms", None, 1),
 }
-MODELS: dict[str, Callable[[], Any]] = {
-    "PT-v3m1": lambda: pa.models.Segmentor(pa.models.PointTransformerV3(6), CLASSES),
+ON_VOXELS = {
+    "PT-v3m1": pa.models.PointTransformerV3,
+    "Sonata": pa.models.Sonata,
+    "Utonia": pa.models.Utonia,
+    "LitePT": pa.models.LitePT,
+}
+ON_POINTS: dict[str, Callable[[], Any]] = {
     "StratifiedUNet": partial(pa.nn.StratifiedUNet, 6, CLASSES, drop_path=0.2),
     "PointTransformer-Seg50": partial(pa.models.PointTransformerV1, 6, CLASSES),
     "PT-v2m2": partial(
@@ -60,7 +66,9 @@ def batches_of(workload: str, setup: Setup) -> list[tuple[Any, ...]]:
 
 @functools.cache
 def _model(name: str, device: str) -> Any:
-    return MODELS[name]().to(device)
+    if name in ON_VOXELS:
+        return pa.models.Segmentor(ON_VOXELS[name](6), CLASSES).to(device)
+    return ON_POINTS[name]().to(device)
 
 
 def prepare(name: str, workload: str, way: str, trains: bool, setup: Setup) -> Call:
@@ -109,16 +117,13 @@ def _job(name: str, workload: str, way: str, trains: bool, setup: Setup) -> Job:
 
 
 def ptv3_jobs(setup: Setup) -> Iterator[Job]:
-    for trains, way in itertools.product(
-        (True, False), ("eager", "replayed without compiling", "replayed")
-    ):
+    for trains, way in itertools.product((True, False), WAYS):
         yield _job("PT-v3m1", "rooms", way, trains, setup)
     for workload in ("rooms three times", "street"):
         yield _job("PT-v3m1", workload, "replayed", True, setup)
 
 
 def other_jobs(setup: Setup) -> Iterator[Job]:
-    for name, way in itertools.product(
-        [*MODELS][1:], ("eager", "replayed without compiling", "replayed")
-    ):
-        yield _job(name, "all points of the rooms", way, True, setup)
+    for name, way in itertools.product([*ON_VOXELS, *ON_POINTS][1:], WAYS):
+        workload = "rooms" if name in ON_VOXELS else "all points of the rooms"
+        yield _job(name, workload, way, True, setup)
