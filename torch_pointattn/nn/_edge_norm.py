@@ -22,9 +22,8 @@ class FoldedLinear(nn.Linear):
 
 def in_packs(x: Tensor, *axes: int) -> Tensor:
     """Pad axes with zeros to multiples of 4, or the kernels would copy a tensor for each edge."""
-    pads = [
-        n for axis in reversed(range(x.dim())) for n in (0, -x.shape[axis] % 4 * (axis in axes))
-    ]
+    extra = [-size % 4 if axis in axes else 0 for axis, size in enumerate(x.shape)]
+    pads = [n for after in reversed(extra) for n in (0, after)]
     return nn.functional.pad(x, pads) if any(pads) else x
 
 

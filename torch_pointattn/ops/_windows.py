@@ -129,7 +129,8 @@ def cut_patches(ptr: Tensor, size: Tensor | int, count: int) -> tuple[Tensor, Te
     cloud = batch_from_ptr(with_row(before, count + 1), count + 1)
     rank = torch.arange(count + 1, device=ptr.device) - before[cloud]
     bounds = torch.minimum(ptr[cloud] + rank * size, ptr[-1])
-    return bounds, torch.maximum(bounds[1:] - size, ptr[cloud[:-1]])
+    ends = bounds[1 : count + 1]  # Inductor 2.11 fails on an open end if the count was read.
+    return bounds, torch.maximum(ends - size, ptr[cloud[:-1]])
 
 
 def positions_in(order: Tensor) -> Tensor:
