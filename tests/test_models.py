@@ -190,3 +190,14 @@ def test_jitter_stays_within_its_bounds():
         [Jitter(stretch=1.1, scale=1.2).apply(torch.ones(3), torch.rand(7)) for _ in range(200)]
     )
     assert 1 / 1.32 <= factors.min() < 0.85 < 1.2 < factors.max() <= 1.32
+
+
+@pytest.mark.parametrize("spread", [0, 0.01])
+def test_padded_batch_norm_is_exact_far_from_zero(spread, device):
+    x = 12345.678 + spread * torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
+    valid = torch.arange(1000, device=device) < 900
+    ours, stock = pa.nn.BatchNorm(8).to(device), torch.nn.BatchNorm1d(8).double()
+    actual, expected = ours(x.to(device), valid)[:900].cpu(), stock(x[:900].double())
+    # The mean is rounded to float32, which moves a whole channel.
+    torch.testing.assert_close(actual - actual[0], (expected - expected[0]).float())
+    assert actual.mean(0).abs().max() < (0.05 if spread else 1e-6)

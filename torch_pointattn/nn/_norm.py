@@ -84,8 +84,12 @@ class BatchNorm(nn.BatchNorm1d):
             return (terms if valid is None else terms.where(valid[:, None], 0)).sum(0)
 
         count = add_up(x.new_ones(x.shape[0], 1))[0]
-        mean = add_up(x) / count.clamp(min=1)
-        return track(self, count, mean, add_up((x - mean).square()))[1:]
+        # About a constant centre, no sum of the backward pass has to wait for another.
+        centre = add_up(x.detach()) / count.clamp(min=1)
+        deviations = x - centre
+        rest = add_up(deviations) / count.clamp(min=1)
+        squares = add_up(deviations.square()) - count * rest.square()
+        return track(self, count, centre + rest, squares.clamp(min=0))[1:]
 
 
 class PointNorm(nn.Module):
