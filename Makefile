@@ -67,8 +67,9 @@ figures: build .venv/with-bench
 	$(VENV) -m benchmarks --save docs/benchmarks/results.json $(ARGS)
 	$(VENV) -m benchmarks.publish
 
+# The theme prints a notice about MkDocs 2, which our pin rules out.
 docs: .venv/with-docs
-	$(VENV) -m mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(VENV) -m mkdocs build
 
 COMPILED = $(shell find csrc examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 CLANG_FORMAT = $(VENV) -c 'import clang_format; clang_format.clang_format()'

@@ -1,6 +1,8 @@
 site_name: torch_pointattn
 site_dir: build/site
 strict: true
+use_directory_urls: false  # so that the links work without a server
+extra_css: [site.css]
 theme:
   name: material
   font: false
@@ -26,7 +28,7 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
+  - Overview: index.md
   - install.md
   - Tutorials: [tutorials/pointcept.md, tutorials/network.md, tutorials/deploy.md]
   - Manual:
