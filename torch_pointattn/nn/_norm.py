@@ -43,9 +43,11 @@ def track(norm: Any, count: Tensor, mean: Tensor, squares: Tensor) -> tuple[Tens
     with torch.no_grad():
         rate = 1 / (norm.num_batches_tracked + 1) if norm.momentum is None else norm.momentum
         share = (count > 1).to(mean.dtype) * rate
-        norm.running_mean += share * (mean.detach() - norm.running_mean)
-        norm.running_var += share * (squares.detach() / (count - 1).clamp(min=1) - norm.running_var)
-        norm.num_batches_tracked += count > 1
+        variance = squares.detach() / (count - 1).clamp(min=1)
+        # `+=` would register each buffer again, which PyTorch 2.10 cannot trace after an export.
+        norm.running_mean.add_(share * (mean.detach() - norm.running_mean))
+        norm.running_var.add_(share * (variance - norm.running_var))
+        norm.num_batches_tracked.add_(count > 1)
     return count, mean, squares / count.clamp(min=1) + (count == 0)  # lest padding be magnified
 
 
