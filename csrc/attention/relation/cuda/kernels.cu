@@ -17,7 +17,7 @@ constexpr int kBlockThreads = kWarpsPerBlock * kWarp;
 constexpr int kBlocksByWidth[] = {0, 6, 4, 3};
 template <typename Sweep>
 constexpr int kBlocks = sizeof(typename Sweep::A) == 8 ? 1 : kBlocksByWidth[Sweep::Channels::kMost];
-constexpr int kEncoderBlocksByWidth[][2] = {{2, 2}, {4, 4}, {4, 3}, {3, 2}};  // for 1 unit, or more
+constexpr int kEncoderBlocksByWidth[][2] = {{2, 2}, {3, 3}, {3, 2}, {2, 2}};  // for 1 unit, or more
 template <typename T, Form form, int kWidth, int kUnits>
 constexpr int kBlocks<EncoderSweep<T, form, kWidth, kUnits>> =
     kEncoderBlocksByWidth[kWidth][kUnits != 1];
