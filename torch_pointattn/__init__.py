@@ -25,7 +25,7 @@ from torch_pointattn.ops._softmax import edge_softmax
 from torch_pointattn.ops._window_attention import window_attention
 from torch_pointattn.ops._windows import Patches, Windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Graph",
