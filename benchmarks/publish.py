@@ -10,23 +10,26 @@ from benchmarks import results
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS = DOCS / "benchmarks/results.json"
 
-# The part and the case of each bar, its peer, and what it says of the workload.
-BARS = [
+# The part and the case of each operator's bar, its peer, and what it says of the workload.
+OPERATOR_BARS = [
     ("attention", "`neighbor_attention`, room-1", "Compiled", "3.4 million edges, three tables"),
-    ("attention", "`neighbor_attention`, room-1, bfloat16", "Compiled", "three tables, bfloat16"),
     ("attention", "`neighbor_attention`, room-knn, D = 16", "Dense", "16 nearest neighbours"),
-    ("operators", "`dot_prod_with_idx_v3`, room-1", "Compiled", "3.4 million edges"),
-    ("operators", "`edge_softmax`, room-1", "Compiled", "3.4 million edges"),
-    ("operators", "`index_mul_2d`, float32", "Compiled", "2 million rows"),
-    ("operators", "`relative_positioning_2d`, grid-2d", "Compiled", "grids of 32 by 32"),
     ("windows", "`window_attention`, street-small", "Compiled", "LiDAR windows, three tables"),
-    ("windows", "`window_attention`, street-large, no tables", "FlashAttention", "large windows"),
     ("windows", "`window_attention`, patch-1024", "FlexAttention", "patches with a bias table"),
     ("patches", "`window_attention`, 1024, D = 16", "SDPA, cuDNN", "plain patches, D = 16"),
-    ("patches", "`window_attention`, 1024, D = 32", "SDPA, cuDNN", "plain patches, D = 32"),
     ("patches", "`window_attention`, 1024, D = 128", "SDPA, cuDNN", "plain patches, D = 128"),
+    ("vector", "v2, rooms, C = 48", "Compiled", "48 channels"),
+    ("vector", "v2, a tenth of the rooms, C = 192", "Compiled", "192 channels"),
     ("conv", "`sparse_conv`, rooms at 0.04, 64 to 64", "spconv-triton", "64 channels"),
     ("conv", "`sparse_conv`, rooms at 0.16, 256 to 256", "spconv-triton", "256 channels"),
+]
+# The peers of whole models are Pointcept's, which this repository cannot run. Their times in ms and
+# their method are in docs/benchmarks/model.md and docs/migration.md.
+STAND_INS = "Pointcept on our stand-ins"
+MODEL_BARS = [
+    ("ptv3", "PT-v3m1, rooms", 134, "Pointcept with spconv and FlashAttention"),
+    ("models", "PT-v2m2, all points of the rooms", 295, STAND_INS),
+    ("models", "PointTransformer-Seg50, all points of the rooms", 255, STAND_INS),
 ]
 PEER_NAMES = {
     "Compiled": "the compiled formula",
@@ -45,26 +48,38 @@ def with_tables(page: str, measured: dict[str, Any]) -> str:
     )
 
 
+def _bars(parts: dict[str, Any]) -> list[tuple[float, str, str]]:
+    """Return the ratio, the label and the note of each bar, from the bottom up."""
+
+    def bar(label: str, ours: float, theirs: float, peer: str) -> tuple[float, str, str]:
+        times = (results.cell("ms", time) for time in (ours, theirs))
+        return theirs / ours, label, "{} ms against {} ms for {}".format(*times, peer)
+
+    operators, models = [], []
+    for part, case, peer, workload in OPERATOR_BARS:
+        ours, theirs = (parts[part]["rows"][case][column][1] for column in ("Ours", peer))
+        name = "GroupedVectorAttention" if part == "vector" else case.split("`")[1]
+        operators.append(bar(f"{name}\n{workload}", ours, theirs, PEER_NAMES.get(peer, peer)))
+    for part, case, theirs, peer in MODEL_BARS:
+        ours = parts[part]["rows"][f"{case}, step, replayed"]["Time, ms"]
+        models.append(bar(f"{case.split(',')[0]}\na whole training step", ours, theirs, peer))
+    return sorted(operators) + sorted(models)
+
+
 def draw(parts: dict[str, Any], path: Path) -> None:
     """Draw each speed as a multiple of the peer's, and write both times beside it."""
     from matplotlib.figure import Figure
 
-    bars = []
-    for part, case, peer, workload in BARS:
-        ours, theirs = (parts[part]["rows"][case][column][1] for column in ("Ours", peer))
-        times = (results.cell("ms", time) for time in (ours, theirs))
-        note = "{} ms against {} ms for {}".format(*times, PEER_NAMES.get(peer, peer))
-        bars.append((theirs / ours, f"{case.split('`')[1]}\n{workload}", note))
-    ratios, labels, notes = zip(*sorted(bars), strict=True)
-
-    figure = Figure(figsize=(9, 0.9 + 0.48 * len(bars)), layout="constrained")
+    ratios, labels, notes = zip(*_bars(parts), strict=True)
+    figure = Figure(figsize=(9, 0.9 + 0.42 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = ["tab:blue" if x >= 1 else "tab:red" for x in ratios]
     axes.barh(labels, [x - 1 for x in ratios], 0.6, left=1, color=colours)
+    axes.axhline(len(OPERATOR_BARS) - 0.5, color="grey", linewidth=0.8, linestyle=":")
     for row, (ratio, note) in enumerate(zip(ratios, notes, strict=True)):
         axes.text(1.08 * max(ratio, 1), row, note, va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(min(0.45, *ratios), 60 * max(ratios)))
+    axes.set(xscale="log", xlim=(min(0.45, *ratios), 100 * max(ratios)))
     ticks = [x for x in (0.5, 1, 2, 5, 10, 20, 50, 100) if x < 2 * max(ratios)]
     axes.set_xticks(ticks, [f"{x}\N{MULTIPLICATION SIGN}" for x in ticks])
     axes.minorticks_off()
