@@ -49,7 +49,7 @@ memcheck racecheck: OURS = --kernel-name kns=pointattn
 
 # cuBLAS's half-type products on Hopper defeat two tools. initcheck takes their results for
 # unwritten, and racecheck crashes in them when it is given --kernel-name.
-initcheck racecheck: CHOICE = -k 'not ((fuse_all_2d or vector_attention) and float16)'
+initcheck racecheck: CHOICE = -k 'not (fuse_all_2d and float16)'
 
 memcheck racecheck initcheck: build .venv/with-test
 	compute-sanitizer --tool $@ $(OURS) --report-api-errors no --error-exitcode 1 \

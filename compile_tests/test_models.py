@@ -60,7 +60,8 @@ def test_plain_compile_keeps_the_network_whole_and_gives_no_warning(name, device
         results = step_of(torch.compile(model, backend=count), model, (90, 50))
     assert all(x.isfinite().all() for x in results)
     assert sum("_attention" in graph.code for graph in graphs) == 1
-    assert [x.getMessage() for x in caplog.records if x.levelno >= logging.WARNING] == []
+    # PyTorch 2.10 also hands over the records of its trace, which no user sees.
+    assert [x.getMessage() for x in caplog.records if x.name != "torch.__trace"] == []
 
 
 @pytest.mark.parametrize("name", ["PT-v3m1", "v1", "v2"])
