@@ -202,7 +202,7 @@ void launch_backward(const Call& call, const GraphView<T>& view) {
   if (layout.rows > 0) {
     pass.layout.is_probe = true;
     launch(kernel, sweep.blocks(), threads, bytes, view, sweep.sample(call.segments), pass);
-    choose_scales(launch, totals, Sums::mean_units(layout));
+    choose_scales(launch, totals, Sums::mean_units(layout, call.segments.edges));
     pass.layout.is_probe = false;
   }
   for (int t = 0; t < kTables && edge_sums; ++t)

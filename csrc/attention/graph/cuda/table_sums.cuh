@@ -45,9 +45,11 @@ class TableSums {
   static constexpr A kRounder = Cell{3} << (std::numeric_limits<A>::digits - 2);
 
  public:
-  // The size of a mean term, at which an epoch fills a quarter of a cell's range at most.
-  static A mean_units(const SumLayout& layout) {
-    return std::min(kRange / 4 / layout.epoch_edges, kLargestTerm / 128);
+  // The size of a mean term, at which an epoch fills a quarter of a cell's range at most. A graph
+  // that cannot fill an epoch gets finer scales, as long as most of its terms still fit.
+  static A mean_units(const SumLayout& layout, int64_t edges) {
+    const A finer = std::clamp<A>(A{kFineEpoch} / (edges + 1), 1, 16);
+    return finer * std::min(kRange / 4 / layout.epoch_edges, kLargestTerm / 128);
   }
 
   // A row has `slots` packs for each vector table, its scales, two counts and the bias's cell.
