@@ -144,13 +144,18 @@ void copy_keys(Device<target>& device, IndexView index, int64_t slots, int64_t p
   });
 }
 
+// Whether the edges share rows of dk. Otherwise each has a row of its own.
+bool is_scattered(const std::optional<Tensor>& dk) {
+  return dk && dk->dim() == 2;
+}
+
 template <typename T, Form form, int kWidth, typename Runner>
 void sweep_rows(Runner& runner, const View<T>& view, const Operands& wanted) {
   using A = Acc<T>;
   const int64_t tiles = ceil_div(view.points, kSide);
   const std::optional<Tensor>& dk = wanted[kKey];
   RowSweep<T, form, kWidth> sweep{view, Table<T>(wanted[kQuery]), {}, {}, {}, 0, tiles};
-  const bool scatters = dk && dk->dim() == 2;
+  const bool scatters = is_scattered(dk);
   if (scatters) runner.clear(*dk);
   const int64_t slab = std::min(runner.slab(view), tiles);
   if (!scatters || slab == 0) {
@@ -217,9 +222,9 @@ void run_form(Runner& runner, const View<T>& view, const Operands& wanted) {
     runner.run(sweep, sweep.tasks());
   }
   const bool encodes = wanted[kHidden] || wanted[kEncoder],
-             scatters = wanted[kKey] && wanted[kKey]->dim() == 2 && runner.slab(view) == 0,
+             takes_atomics = is_scattered(wanted[kKey]) && runner.slab(view) == 0,
              is_alike = form == Form::relation || (form == Form::weighted && !wanted[kQuery]),
-             is_joined = encodes && view.hidden > 0 && scatters && is_alike;
+             is_joined = encodes && view.hidden > 0 && takes_atomics && is_alike;
   if ((wanted[kQuery] || wanted[kKey]) && !is_joined)
     sweep_rows<T, form, kWidth>(runner, view, wanted);
   // The other forms seldom want these sums, and so have only one width of them.
