@@ -48,7 +48,8 @@ memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 memcheck racecheck: OURS = --kernel-name kns=pointattn
 
 # cuBLAS's half-type products on Hopper defeat two tools. initcheck takes their results for
-# unwritten, and racecheck crashes in them when it is given --kernel-name.
+# unwritten, and racecheck crashes in them when it is given --kernel-name. The list takes its other
+# products in float32, but this one is called from C++.
 initcheck racecheck: CHOICE = -k 'not (fuse_all_2d and float16)'
 
 memcheck racecheck initcheck: build .venv/with-test

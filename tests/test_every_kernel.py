@@ -13,6 +13,7 @@ from torch_pointattn.testing.compare import identical, output_and_gradients
 from torch_pointattn.testing.inputs import GEOMETRY, OPERATORS, draw_clouds
 from torch_pointattn.testing.kernels import KERNELS, watch
 from torch_pointattn.testing.suite.assertions import check
+from torch_pointattn.testing.suite.dispatch import WideProducts
 from torch_pointattn.testing.suite.process import ROOT
 from torch_pointattn.testing.suite.samples import SAMPLES, assert_matches
 from torch_pointattn.testing.suite.vector import assert_layer_matches
@@ -48,8 +49,9 @@ def _wide_search(device):
 
 
 def _vector_attention(dtype, device):
-    for name in ("v1", "v2m1"):
-        assert_layer_matches(name, device, dtype)
+    with WideProducts():
+        for name in ("v1", "v2m1"):
+            assert_layer_matches(name, device, dtype)
 
 
 def _integers(device):

@@ -20,3 +20,12 @@ class Calls(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.calls[op._opname] = op, args
         return op(*args, **kwargs or {})
+
+
+class WideProducts(TorchDispatchMode):
+    """Takes half-type matrix products in float32, for the sanitizers (see the Makefile)."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op._opname in ("mm", "addmm") and args[0].element_size() == 2:
+            return op(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+        return op(*args, **kwargs or {})
