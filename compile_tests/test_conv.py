@@ -14,7 +14,7 @@ def test_unet_compiles_once_trains_and_runs_from_a_package(device, tmp_path, fre
     with torch._dynamo.config.patch(error_on_recompile=True):
         model = train_and_package(tmp_path / "unet.pt2", device)
     packaged = pa.aoti.load(tmp_path / "unet.pt2")
-    for sizes in ([1], [40, 0, 3, 2000], [1000]):
+    for sizes in ([0], [1], [40, 0, 3, 2000], [1000]):
         inputs, labels = draw_scenes(sizes, device)
         assert_matches([packaged(*inputs)], [model(*inputs)], torch.float32)
     assert (packaged(*inputs).argmax(1) == labels).float().mean() > 0.95

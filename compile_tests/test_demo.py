@@ -59,7 +59,7 @@ class OnVoxels(torch.nn.Module):
 def test_point_transformer_runs_from_a_package(device, tmp_path, run_package):
     model = OnVoxels().to(device).eval()
     path = pa.aoti.package(model, voxel_batch(90, device=device)[1:3], tmp_path / "a.pt2")
-    for sizes in ((1,), (300, 0, 2), (40,)):
+    for sizes in ((0,), (1,), (300, 0, 2), (40,)):
         xyz, ptr = voxel_batch(*sizes, device=device)[1:3]
         assert_matches([pa.aoti.load(path)(xyz, ptr)], [model(xyz, ptr)], torch.float32)
     result = run_package(path, "".join("{} {} {}\n".format(*row) for row in xyz.tolist()))

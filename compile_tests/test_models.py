@@ -82,6 +82,6 @@ def test_compiled_replay(name, cuda):
 def test_point_transformer_v2_runs_from_a_package(device, tmp_path):
     model = vector_model("v2", 2).to(device).eval()
     path = pa.aoti.package(model, voxel_batch(90, 50, 7, device=device)[:3], tmp_path / "model.pt2")
-    for sizes in ((300, 0, 21, 5), (3,)):
+    for sizes in ((300, 0, 21, 5), (3,), (0,)):
         inputs = voxel_batch(*sizes, device=device)[:3]
         assert_matches([pa.aoti.load(path)(*inputs)], [model(*inputs)], torch.float32)
