@@ -5,56 +5,15 @@ milliseconds. docs/benchmarks.md has the method.
 """
 
 import argparse
-import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
-from benchmarks import (
-    cliffs,
-    conv,
-    growth,
-    measure,
-    models,
-    operators,
-    overhead,
-    patches,
-    results,
-    spatial,
-    step,
-    vector,
-    windows,
-)
-from benchmarks.measure import Job, Setup
-from benchmarks.spatial import SCANS
-from torch_pointattn._torch_internals import forget_tuning
-
-PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
-    "attention": (operators.attention_jobs, "attention over graphs"),
-    "operators": (operators.other_jobs, "the operators on edges and images"),
-    "pooling": (operators.pooling_jobs, "the operators between stages"),
-    "windows": (windows.jobs, "attention in windows"),
-    "patches": (patches.jobs, "plain attention over patches"),
-    "cliffs": (cliffs.change_jobs, "attention beside its tuned shapes"),
-    "sweep": (cliffs.sweep_jobs, "window attention over D, L, A and type"),
-    "conv": (conv.jobs, "sparse convolution"),
-    "vector": (vector.layer_jobs, "the layers of vector attention"),
-    "search": (vector.search_jobs, "search in features, and radius graphs"),
-    "adapters": (operators.adapter_jobs, "compat's adapters"),
-    "geometry": (spatial.scan_jobs, "search, sampling and windows"),
-    "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
-    "growth": (growth.jobs, "the cases at ten times their size"),
-    "overhead": (overhead.jobs, "tiny calls"),
-    "step": (step.jobs, "StratifiedUNet"),
-    "ptv3": (models.ptv3_jobs, "Point Transformer v3"),
-    "models": (models.other_jobs, "the other whole models"),
-}
-COMPILING = ("conv", "attention", "operators", "pooling", "windows", "vector", "adapters")
-FOR_GPUS = ("patches", "cliffs", "sweep", "growth", "ptv3", "models")
-WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
+from benchmarks import measure, results
+from benchmarks.measure import Setup
+from benchmarks.parts import FOR_GPUS, PARTS, WITHOUT_SCANS, chosen_jobs, has_scans
+from benchmarks.rehearsal import compile_peers
 
 
 def _parse_options() -> argparse.Namespace:
@@ -82,43 +41,6 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def _begin(setup: Setup) -> None:
-    torch.manual_seed(0)
-    if setup.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
-
-
-def _has_scans(setup: Setup) -> bool:
-    return all((setup.data / f"{scan}.npz").exists() for scan in SCANS)
-
-
-def _chosen(part: str, setup: Setup, names: list[str]) -> list[Job]:
-    jobs = [job for job in PARTS[part][0](setup) if any(x in job.name for x in names or [""])]
-    return jobs if _has_scans(setup) else [job for job in jobs if "room" not in job.name]
-
-
-def _rehearse(setup: Setup, part: str, name: str) -> None:
-    next(job for job in PARTS[part][0](setup) if job.name == name).measure()
-    torch.cuda.empty_cache()
-
-
-def _compile_peers(setup: Setup, parts: list[str], names: list[str]) -> None:
-    """Fill the compilers' caches side by side. Inductor tunes its kernels again when alone."""
-    tasks = [(part, job.name) for part in parts for job in _chosen(part, setup, names)]
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (8 << 30)) or 1
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _begin_rehearsal, (setup,)) as pool:
-        for task in tasks:  # A case that fails here fails again when it is timed.
-            pool.submit(_rehearse, setup._replace(checks=False), *task)
-
-
-def _begin_rehearsal(setup: Setup) -> None:
-    _begin(setup)
-    torch.set_num_threads(2)
-    forget_tuning()
-
-
 def main() -> None:
     options = _parse_options()
     setup = Setup(options.data, options.device, not (options.no_peer or options.profile))
@@ -127,20 +49,20 @@ def main() -> None:
     ]
     if options.threads:
         torch.set_num_threads(options.threads)
-    if not _has_scans(setup):
+    if not has_scans(setup):
         parts = [part for part in parts if part in WITHOUT_SCANS]
         if options.save or not parts:
             raise SystemExit(f"rooms.npz and street.npz must be in {setup.data}; see --data")
         print(f"Skipping the cases on scans, which are not in {setup.data}; see --data")
-    _begin(setup)
+    measure.begin(setup)
     machine = results.describe_machine(setup.device)
     print(", ".join(machine.values()))
     if setup.device == "cuda" and setup.with_peers:
-        _compile_peers(setup, [part for part in COMPILING if part in parts], options.names)
+        compile_peers(setup, parts, options.names)
 
     for part in parts:
         rows = {}
-        for job in _chosen(part, setup, options.names):
+        for job in chosen_jobs(part, setup, options.names):
             if not options.profile:
                 rows[job.name] = job.measure()
                 print(results.line(job.name, rows[job.name]), flush=True)

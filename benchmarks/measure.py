@@ -41,6 +41,13 @@ class Job(NamedTuple):
     longest_pass: Callable[[], Call] | None = None  # prepares a call to profile
 
 
+def begin(setup: Setup) -> None:
+    """Prepare this process for measuring."""
+    torch.manual_seed(0)
+    if setup.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot capture the default one.
+
+
 def passes(function: Callable[..., Tensor], args: Sequence[Any], spread: float = 0) -> list[Call]:
     """Return forward, and forward + backward if there is one.
 

@@ -234,8 +234,8 @@ def empty_compiler_caches() -> AbstractContextManager[None]:
     return fresh_cache()
 
 
-def forget_tuning() -> None:
-    """Keep Inductor from storing which of its kernels' settings it found fastest."""
+def compile_beside_others() -> None:
+    """Keep Inductor to one core, and from storing which settings were fastest on a shared GPU."""
     from torch._inductor import config
 
-    config.autotune_local_cache = False
+    config.compile_threads, config.autotune_local_cache = 1, False

@@ -1,0 +1,52 @@
+"""The parts that the command offers, and the jobs of each."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks import (
+    cliffs,
+    conv,
+    growth,
+    models,
+    operators,
+    overhead,
+    patches,
+    spatial,
+    step,
+    vector,
+    windows,
+)
+from benchmarks.measure import Job, Setup
+
+PARTS: dict[str, tuple[Callable[[Setup], Iterator[Job]], str]] = {
+    "attention": (operators.attention_jobs, "attention over graphs"),
+    "operators": (operators.other_jobs, "the operators on edges and images"),
+    "pooling": (operators.pooling_jobs, "the operators between stages"),
+    "windows": (windows.jobs, "attention in windows"),
+    "patches": (patches.jobs, "plain attention over patches"),
+    "cliffs": (cliffs.change_jobs, "attention beside its tuned shapes"),
+    "sweep": (cliffs.sweep_jobs, "window attention over D, L, A and type"),
+    "conv": (conv.jobs, "sparse convolution"),
+    "vector": (vector.layer_jobs, "the layers of vector attention"),
+    "search": (vector.search_jobs, "search in features, and radius graphs"),
+    "adapters": (operators.adapter_jobs, "compat's adapters"),
+    "geometry": (spatial.scan_jobs, "search, sampling and windows"),
+    "scaling": (spatial.scaling_jobs, "those on large and odd clouds"),
+    "growth": (growth.jobs, "the cases at ten times their size"),
+    "overhead": (overhead.jobs, "tiny calls"),
+    "step": (step.jobs, "StratifiedUNet"),
+    "ptv3": (models.ptv3_jobs, "Point Transformer v3"),
+    "models": (models.other_jobs, "the other whole models"),
+}
+COMPILING = ("conv", "attention", "operators", "pooling", "windows", "vector", "adapters")
+FOR_GPUS = ("patches", "cliffs", "sweep", "growth", "ptv3", "models")
+WITHOUT_SCANS = ("attention", "operators", "overhead")  # have cases that need none
+
+
+def has_scans(setup: Setup) -> bool:
+    return all((setup.data / f"{scan}.npz").exists() for scan in spatial.SCANS)
+
+
+def chosen_jobs(part: str, setup: Setup, names: list[str]) -> list[Job]:
+    """Return the jobs whose names contain one of ``names``, or all of them for none."""
+    jobs = [job for job in PARTS[part][0](setup) if any(x in job.name for x in names or [""])]
+    return jobs if has_scans(setup) else [job for job in jobs if "room" not in job.name]
