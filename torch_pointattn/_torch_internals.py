@@ -210,7 +210,7 @@ def compile_package(
     from torch._inductor import aoti_compile_and_package
 
     settings: dict[str, Any] = {"aot_inductor.metadata": metadata}
-    if torch.__version__ < "2.13":  # The grid of a tiled kernel divides by zero for no points.
+    if torch.__version__ < "2.12":  # The grid of a tiled kernel divides by zero for no points.
         settings["triton.max_tiles"] = 1
     aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
 
