@@ -23,6 +23,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated
 REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
 
 
+@pytest.fixture(params=["eager", "script"])
+def script(request):
+    if request.param == "eager":
+        return lambda function: function
+    return getattr(torch.jit, "script", None) or pytest.skip("this PyTorch has no TorchScript")
+
+
 def clouds(device):
     xyz, ptr = draw_clouds(40, 0, 3, 25)
     return xyz.to(device), pa.batch_from_ptr(ptr, len(xyz)).to(device)
@@ -32,7 +39,6 @@ def masked_distances(xyz, batch):
     return (xyz[:, None] - xyz).norm(dim=2).masked_fill(batch[:, None] != batch, torch.inf)
 
 
-@pytest.mark.parametrize("script", [lambda f: f, torch.jit.script], ids=["eager", "script"])
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_reductions_and_their_gradients(reduce, script, device):
     src, bounds = torch.randn(12, 3, device=device, requires_grad=True), [1, 4, 4, 5, 10]
@@ -81,7 +87,6 @@ def test_composites(device):
     assert_close(torch_scatter.scatter_std(*flat), src.std(1))
 
 
-@pytest.mark.parametrize("script", [lambda f: f, torch.jit.script], ids=["eager", "script"])
 def test_graphs(script, device):
     xyz, batch = clouds(device)
     distance = masked_distances(xyz, batch).fill_diagonal_(torch.inf)
