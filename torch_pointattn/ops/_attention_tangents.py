@@ -131,7 +131,7 @@ class Linearisation:
         return ops._edge_table_grad(weight, y, index, self.graph.rel, table.shape[1])
 
     def _scaled(self, x: Tensor | None) -> Tensor | None:
-        return None if x is None else x * self.scale
+        return None if x is None else x.mul(self.scale)
 
     def _products(self, left: Operands, right: Operands) -> tuple[Tensor | None, ...]:
         return (
