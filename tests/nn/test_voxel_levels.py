@@ -63,3 +63,13 @@ def test_levels_merge_cubes_of_eight_and_follow_the_curves(device):
             order = level.patches(16, curve).order
             assert torch.equal(order.sort().values.long(), rows)
             assert torch.equal(with_clouds(level)[order, 0], with_clouds(level)[:, 0])
+
+
+def test_positions_that_were_not_asked_for_are_found_at_their_use(device):
+    _, xyz, ptr, voxels = voxel_batch(200, 0, 90, device=device)
+    pyramid = VoxelPyramid.of(voxels, xyz, ptr, 3)
+    args = CURVES, pyramid.largest.expand(3, -1), [[]] * 3, [False] * 3
+    for level, asked in zip(
+        pyramid.levels(*args, with_xyz=False), pyramid.levels(*args), strict=True
+    ):
+        assert torch.equal(level.xyz, asked.xyz)

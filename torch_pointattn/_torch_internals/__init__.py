@@ -45,6 +45,11 @@ def name_of(op: OpOverload) -> str:
     return op._opname
 
 
+def caller_of(op: OpOverload) -> Callable[..., Any]:
+    """Return a cheaper way into the dispatcher. Dynamo and ``__torch_function__`` do not see it."""
+    return partial(torch._C._dispatch_call_boxed, op._handle)
+
+
 def has_values(tensor: Tensor) -> bool:
     """Tell a real tensor from one that is being traced."""
     return not (tensor.is_meta or is_fake(tensor))
@@ -64,6 +69,16 @@ def is_forward_mode_active() -> bool:
 def is_transformed() -> bool:
     """Tell whether forward mode or ``torch.func`` is on, which a plain Function cannot serve."""
     return is_forward_mode_active() or torch._C._are_functorch_transforms_active()
+
+
+def is_traced(args: Sequence[Any]) -> bool:
+    """Tell whether a compiler, a transform or an override must see a call of an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or torch.overrides.has_torch_function(args)
+        or torch._C._is_tracing()
+    )
 
 
 def apply_single_level(function: Any, run: Callable[[], Any], *args: Any) -> Any:

@@ -21,11 +21,12 @@ _BOOKKEEPING = len(vars(nn.Module()))  # So many attributes come before a module
 
 def has_hooks(module: nn.Module) -> bool:
     """Tell whether a call of this module runs a hook. There is no public way to ask."""
+    own = module.__dict__  # A module's attributes take three times as long.
     return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or own["_backward_pre_hooks"]
+        or own["_backward_hooks"]
         or module_file._global_forward_pre_hooks
         or module_file._global_forward_hooks
         or module_file._global_backward_pre_hooks
@@ -40,16 +41,18 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_called_plainly(module: nn.Module) -> bool:
     """Tell whether a module has no hook, no patched ``forward``, and ``is_plain`` parameters."""
+    kind = type(module)
     for parameter in module._parameters.values():  # five times as fast as the public walk
         if type(parameter) not in _PLAIN_TYPES:
             return False
-    return not (has_hooks(module) or "forward" in module.__dict__ or _is_patched(type(module)))
-
-
-def _is_patched(kind: type[nn.Module]) -> bool:
-    """Tell whether a class's ``forward`` was written elsewhere than the class and its bases."""
+    if has_hooks(module) or "forward" in module.__dict__:
+        return False
+    # A class is patched if its forward was written elsewhere than it and its bases.
     home = getattr(kind.forward, "__globals__", {}).get("__name__")
-    return home != kind.__module__ and all(home != base.__module__ for base in kind.__mro__)
+    for base in kind.__mro__:  # noqa: SIM110  # A generator takes longer than all the rest.
+        if base.__module__ == home:
+            return True
+    return False
 
 
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:
@@ -58,6 +61,14 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     if "weight" in own and "bias" in own:
         return own["weight"], own["bias"]
     return layer.weight, layer.bias
+
+
+def running_statistics(norm: Any) -> tuple[Any, Any, Any]:
+    """Do the same for a BatchNorm's running mean and variance, and its count of batches."""
+    own = norm._buffers
+    if "running_mean" in own and "running_var" in own and "num_batches_tracked" in own:
+        return own["running_mean"], own["running_var"], own["num_batches_tracked"]
+    return norm.running_mean, norm.running_var, norm.num_batches_tracked
 
 
 def children_of(module: nn.Module) -> Collection[Any]:

@@ -438,9 +438,12 @@ class PointTransformerV3(Network):
 
     def features(self, feat: Tensor, geometry: VoxelPyramid) -> Tensor:
         """Run the encoder and the decoder."""
-        return geometry.unsort(self.dec(*self.encode(feat, geometry)))
+        rotates = any(stage.rotary_base for stage in self.encoder + self.decoder)
+        return geometry.unsort(self.dec(*self.encode(feat, geometry, with_xyz=rotates)))
 
-    def encode(self, feat: Tensor, pyramid: VoxelPyramid) -> tuple[list[Tensor], list[VoxelLevel]]:
+    def encode(
+        self, feat: Tensor, pyramid: VoxelPyramid, with_xyz: bool = True
+    ) -> tuple[list[Tensor], list[VoxelLevel]]:
         """Return the encoder's features and the geometry of each level, in the rows' own order."""
         largest = pyramid.largest
         if self.training:
@@ -456,6 +459,7 @@ class PointTransformerV3(Network):
             [{stage.patch_size for stage in some if stage.num_heads} for some in stages],
             [any(stage.convolves for stage in some) for some in stages],
             shuffle=self.training and self.shuffle_curves,
+            with_xyz=with_xyz,
         )
         mask = None if pyramid.mask is None else pyramid.sort(pyramid.mask)
         return self.enc(self.embedding(pyramid.sort(feat), levels[0], mask), levels), levels

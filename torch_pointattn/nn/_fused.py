@@ -14,7 +14,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_pointattn._parameters import reset_children
-from torch_pointattn._torch_internals.modules import children_of, is_plain, weight_and_bias
+from torch_pointattn._torch_internals.modules import (
+    children_of,
+    is_plain,
+    running_statistics,
+    weight_and_bias,
+)
 from torch_pointattn.nn._branches import DropPath, LayerScale
 from torch_pointattn.nn._conv import SubmanifoldConv
 from torch_pointattn.nn._edits import is_unedited
@@ -27,8 +32,8 @@ from torch_pointattn.nn._norm import (
     track,
 )
 from torch_pointattn.ops._chain import CONV, FEED_FORWARD, LINEAR_NORM, Link, run_chain
-from torch_pointattn.ops._dense import autocast_type
 from torch_pointattn.ops._kernel_map import tensors_of
+from torch_pointattn.ops._registration import autocast_type
 
 
 class Fused(nn.Sequential):
@@ -198,7 +203,7 @@ class _Run:
             elif takes_batch_statistics(norm):
                 on_results = partial(_track_results, norm)
             else:
-                statistics = norm.running_mean, norm.running_var
+                statistics = running_statistics(norm)[:2]
 
         # The result has the type that the layers themselves would give under autocast.
         widens = kind == "scale" or (kind == "layer" and self.feat.is_cuda)
@@ -222,6 +227,12 @@ class _Run:
         self.links.append(link)
         if link.residual:
             self._flush()
+
+
+def apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Do what ``fuse`` does for a ``Linear`` with these parameters."""
+    args = weight, bias, *[None] * 6, 0.0, "none", 0.0, "none", autocast_type(x)
+    return run_chain(x, [Link(FEED_FORWARD, args)])
 
 
 def _track_results(norm: Any, results: Sequence[Tensor]) -> None:

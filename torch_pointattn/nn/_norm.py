@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from torch_pointattn._torch_internals import is_transformed
+from torch_pointattn._torch_internals.modules import running_statistics
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.ops._dense import linear_norm_op, track_moments
 from torch_pointattn.ops._dense_formulas import moments_of
@@ -56,16 +57,16 @@ def total(x: Tensor, is_synchronised: bool, group: Any) -> Tensor:
 
 def takes_batch_statistics(norm: Any) -> bool:
     """Tell whether a BatchNorm measures its input, as opposed to using running statistics."""
-    return norm.training or norm.running_mean is None
+    return norm.training or running_statistics(norm)[0] is None
 
 
 def track(norm: Any, moments: Tensor) -> None:
     """Move a BatchNorm's running statistics toward a batch's mean, variance and count, as due."""
     if not (norm.training and norm.track_running_stats):
         return
-    mean, batches = norm.running_mean, norm.num_batches_tracked
+    mean, variance, batches = running_statistics(norm)
     if mean is not None:
-        track_moments(moments, mean, norm.running_var, batches, norm.momentum)
+        track_moments(moments, mean, variance, batches, norm.momentum)
     elif batches is not None:
         batches.add_(1)
 

@@ -66,7 +66,6 @@ class VoxelLevel(NamedTuple):
 
     Attributes:
         voxels: ``(N, 3)`` int32.
-        xyz: ``(N, 3)``; the points, or the mean over each voxel's members.
         ptr: ``(B + 1,)``; the boundaries of the clouds.
         members: for ``pool``, each voxel's rows in the level before; None in the finest.
         cluster: this level's row for each row of the level before; None in the finest.
@@ -75,10 +74,11 @@ class VoxelLevel(NamedTuple):
         orders: the rows along each curve.
         neighbors: the map of a 3 x 3 x 3 convolution, if it was asked for.
         cuts: the boundaries of the patches, for each size that was asked for.
+        known_xyz: ``xyz``, or if that was not asked for, the finest level's.
+        merges: the ``members`` of the levels that lead from there to this one.
     """
 
     voxels: Tensor
-    xyz: Tensor
     ptr: Tensor
     members: Any
     cluster: Any
@@ -87,6 +87,18 @@ class VoxelLevel(NamedTuple):
     orders: Sequence[Tensor]
     neighbors: KernelMap | None
     cuts: dict[int, tuple[Tensor, Tensor]]
+    known_xyz: Tensor
+    merges: Sequence[Graph]
+
+    @property
+    def xyz(self) -> Tensor:
+        """``(N, 3)``; the points, or the mean over each voxel's members."""
+        if len(self.merges) == 0:
+            return self.known_xyz
+        mean = self.known_xyz.double()
+        for members in self.merges:
+            mean = pool(mean, members, "mean")
+        return mean.to(widened(self.known_xyz).dtype)
 
     def kernel_map(self, size: Sequence[int], dilation: Sequence[int] = (1, 1, 1)) -> KernelMap:
         """Return the map of a submanifold convolution with these sizes along the three axes."""
@@ -187,6 +199,7 @@ class VoxelPyramid(NamedTuple):
         patch_sizes: Sequence[Collection[int]],
         convolves: Sequence[bool],
         shuffle: bool = False,
+        with_xyz: bool = True,
     ) -> list[VoxelLevel]:
         """Build what the blocks of each level share, without waiting for the device.
 
@@ -196,21 +209,27 @@ class VoxelPyramid(NamedTuple):
             patch_sizes: those of each level. One without any gets no curves.
             convolves: whether each level needs the map of a 3 x 3 x 3 convolution.
             shuffle: whether each level takes the curves in a random order.
+            with_xyz: whether to find the levels' ``xyz`` now, or else at each use.
         """
         numbers, device = [CURVES.index(curve) for curve in curves], self.order.device
         choices = self.curve_choices
         if choices is None and shuffle:
             choices = torch.rand(len(self.ptrs), len(curves), device=device).argsort()
         rows = torch.arange(self.order.shape[0], dtype=torch.int32, device=device)
-        xyz = self.sort(self.xyz)
-        mean, levels = xyz.double(), []  # Autocast leaves float64 alone.
+        xyz, levels = self.sort(self.xyz), []
+        mean = xyz.double() if with_xyz else xyz  # Autocast leaves float64 alone.
+        merges: list[Graph] = []
         for s, (voxels, ptr) in enumerate(zip(self.voxels, self.ptrs, strict=True)):
             count, members, valid = voxels.shape[0], None, None
             if self.valid is not None:
                 voxels, valid = _set_apart(voxels, ptr[-2])
             if s > 0:
                 members = Graph(self.runs[s - 1], rows.narrow(0, 0, self.voxels[s - 1].shape[0]))
-                mean = pool(mean, members, "mean")
+                if with_xyz:
+                    mean = pool(mean, members, "mean")
+                    xyz = mean.to(widened(xyz).dtype)
+                else:
+                    merges = [*merges, members]
             orders: Any = ()
             if patch_sizes[s]:
                 choice = None if choices is None else choices[s]
@@ -218,7 +237,6 @@ class VoxelPyramid(NamedTuple):
             levels.append(
                 VoxelLevel(
                     voxels,
-                    mean.to(widened(xyz).dtype) if s else xyz,
                     ptr,
                     members,
                     self.clusters[s - 1] if s else None,
@@ -227,6 +245,8 @@ class VoxelPyramid(NamedTuple):
                     orders,
                     submanifold_map(voxels, 3, ptr) if convolves[s] else None,
                     {size: cut_into_patches(ptr, count, size, None) for size in patch_sizes[s]},
+                    xyz,
+                    merges,
                 )
             )
         return levels

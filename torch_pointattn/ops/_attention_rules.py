@@ -38,7 +38,8 @@ class _Rules:
     def __init__(
         self, forward: OpOverload, backward: OpOverload, edges: Callable[[Named], Graph]
     ) -> None:
-        self.backward, self.edges = backward, edges
+        self.backward: Callable[..., Any] = backward
+        self.edges = edges
         self.of_forward, self.of_backward = Signature(forward), Signature(backward)
 
     def fake(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +81,7 @@ class _Rules:
         x, needed = self.of_backward.bind(args), self.of_backward.name(needs)
         # A Hessian is symmetric, so the cotangents of the gradients serve as a direction.
         along = self.linearise(x, _by_name(x["wanted"], cotangents))
-        grads: dict[str, Any] = {"wanted": [None] * len(x["wanted"])}
+        grads: dict[str, Any] = {}
         if needed["grad"]:
             grads["grad"] = along.out_tangent().to(x["grad"].dtype)
         if any(_operands(needed)):
@@ -107,10 +108,10 @@ def fold_scale(caller: str, q: Tensor, scale: Tensor | float | None) -> tuple[Te
 
 def register_attention(
     forward: OpOverload, backward: OpOverload, edges: Callable[[Named], Graph]
-) -> None:
-    """Register an operator and its backward; ``edges`` turns its arguments into a graph."""
+) -> Callable[..., Any]:
+    """Do ``register`` for an operator and its backward; ``edges`` gives its arguments' graph."""
     rules = _Rules(forward, backward, edges)
-    register(
+    attention = register(
         forward,
         fake=rules.fake,
         derivatives=Derivatives(
@@ -123,8 +124,9 @@ def register_attention(
         ),
         features=["q", "k", "v"],
     )
-    register(
+    rules.backward = register(
         backward,
         fake=rules.fake_backward,
         derivatives=Derivatives(rules.double_backward, rules.backward_jvp, fill_missing=False),
     )
+    return attention

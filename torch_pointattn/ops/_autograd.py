@@ -89,7 +89,9 @@ def _flatten(values: Sequence[Any]) -> tuple[list[Any], _Layout]:
     return flat, [len(value) if isinstance(value, list) else None for value in values]
 
 
-def _nest(flat: Sequence[Any], layout: _Layout) -> list[Any]:
+def _nest(flat: Sequence[Any], layout: _Layout | None) -> Sequence[Any]:
+    if layout is None:
+        return flat
     values = iter(flat)
     return [next(values) if n is None else [next(values) for _ in range(n)] for n in layout]
 
@@ -98,8 +100,9 @@ def keep(ctx: Any, values: Sequence[Any]) -> None:
     """Save tensors and other values for ``kept``."""
     tensors = [value if isinstance(value, Tensor) else None for value in values]
     ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
-    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+    if internals.is_transformed():
+        ctx.save_for_forward(*tensors)
+    ctx.others = [value if x is None else None for x, value in zip(tensors, values, strict=True)]
 
 
 def kept(ctx: Any) -> list[Any]:
@@ -115,9 +118,24 @@ def _has_tangent(values: Sequence[Any]) -> bool:
     )
 
 
+def _is_tensor_list(kind: Any) -> bool:
+    return isinstance(kind, torch.ListType) and isinstance(kind.getElementType(), torch.TensorType)
+
+
 def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
-    """Return the kernel for ``op``'s Autograd key; it takes the dispatch key set first."""
-    returns_list = isinstance(internals.schema_of(op).returns[0].type, torch.ListType)
+    """Return the kernel for ``op``'s Autograd key.
+
+    It takes the dispatch key set first, or None for a call that has not come from the dispatcher.
+    """
+    schema, call = internals.schema_of(op), internals.caller_of(op)
+    returns_list = _is_tensor_list(schema.returns[0].type)
+    takes_list = any(_is_tensor_list(argument.type) for argument in schema.arguments)
+
+    def run(keys: Any, args: Sequence[Any]) -> Any:
+        if keys is not None:
+            return internals.below_autograd(op, keys, args)
+        with internals.only_kernels():
+            return call(*args)
 
     def forward(ctx: Any, run: Callable[[], Any], args: Any, layout: _Layout, *_: Any) -> Any:
         output = run()
@@ -129,10 +147,11 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
         return tuple(output) if returns_list else output
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        needs = ctx.needs_input_grad[3:]
+        needs, values = ctx.needs_input_grad[3:], kept(ctx)  # A checkpoint may run again here.
         grad = grads if returns_list or len(grads) > 1 else grads[0]
         with internals.without_autocast():  # The forward pass has settled the types.
-            flat, _ = _flatten(rules.backward(grad, _nest(needs, ctx.layout), *kept(ctx)))
+            found = rules.backward(grad, _nest(needs, ctx.layout), *values)
+        flat = _flatten(found)[0] if takes_list else found
         return None, None, None, *flat, *[None] * (len(needs) - len(flat))
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -152,10 +171,10 @@ def autograd_kernel(op: OpOverload, rules: Derivatives) -> Callable[..., Any]:
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*args)) and not (
             internals.is_forward_mode_active() and _has_tangent(_flatten(args)[0])
         ):
-            return internals.below_autograd(op, keys, args)
-        flat, layout = _flatten(args)
-        run = partial(internals.below_autograd, op, keys, rules.recorded_arguments(args))
-        output = internals.apply_single_level(function, run, args, layout, *flat)
+            return run(keys, args)
+        flat, layout = _flatten(args) if takes_list else (args, None)
+        recorded = partial(run, keys, rules.recorded_arguments(args))
+        output = internals.apply_single_level(function, recorded, args, layout, *flat)
         return list(output) if returns_list else output
 
     return kernel

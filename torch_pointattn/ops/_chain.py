@@ -29,6 +29,7 @@ class Linkable:
 
     def __init__(self, op: OpOverload, rules: Derivatives, leaves: int, results: int = 0) -> None:
         self.op, self.rules, self.leaves, self.results = op, rules, leaves, results
+        self.call = internals.caller_of(op)
         types = ["Tensor"] * results + [str(x.type) for x in internals.schema_of(op).arguments]
         tensors = [i for i, name in enumerate(types) if "Tensor" in name]
         others = [i for i in range(len(types)) if i not in tensors]
@@ -61,10 +62,12 @@ class Link(NamedTuple):
     on_results: Callable[[Any], None] | None = None
 
 
-def _one_by_one(x: Tensor, links: Sequence[Link], dtype: torch.dtype | None) -> Tensor:
-    x = x if dtype is None else x.to(dtype)
+def _one_by_one(
+    x: Tensor, links: Sequence[Link], dtype: torch.dtype | None, is_direct: bool = False
+) -> Tensor:
+    x = x if dtype is None else x.to(dtype=dtype)
     for kind, args, _, on_results in links:
-        results = kind.op(x, *args)
+        results = kind.call(x, *args) if is_direct else kind.op(x, *args)
         x = results[0] if kind.results else results
         if on_results is not None:
             on_results(results)
@@ -79,16 +82,17 @@ class _Chain(internals.SingleLevelFunction):
         kind, args, residual, _ = links[-1]
         ctx.adds_input = residual > 0 and args[residual - 1] is x
         ctx.residual = residual and residual - 1 - kind.leaves  # among the leaves, from their end
-        ctx.spans, saved = [], []
+        spans = ctx.spans = []
+        saved: list[Any] = []
         ctx.set_materialize_grads(False)
-        cast = x = x if dtype is None else x.to(dtype)
+        cast = x = x if dtype is None else x.to(dtype=dtype)
         with internals.only_kernels():
             for kind, args, _, on_results in links:
                 given = kind.rules.recorded_arguments((x, *args))
-                results = kind.op(*given)
+                results = kind.call(*given)
                 values = kind.sort(kind.rules.keep(results, *given))
                 saved += values[: kind.tensor_count]
-                ctx.spans.append((kind, values[kind.tensor_count :]))
+                spans.append((kind, values[kind.tensor_count :]))
                 x = results[0] if kind.results else results
                 if on_results is not None:
                     on_results(results)
@@ -183,4 +187,4 @@ def run_chain(x: Tensor, links: Sequence[Link], dtype: torch.dtype | None = None
         if x.requires_grad or internals.any_requires_grad(*leaves):
             return _apply(links, dtype, x, *leaves)[0]
     with internals.only_kernels():
-        return _one_by_one(x, links, dtype)
+        return _one_by_one(x, links, dtype, is_direct=True)

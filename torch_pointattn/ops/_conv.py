@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn._torch_internals import caller_of
 from torch_pointattn.ops._autograd import Derivatives, bilinear_jvp
 from torch_pointattn.ops._dense import column_sums
 from torch_pointattn.ops._kernel_map import KernelMap, tensors_of
 from torch_pointattn.ops._registration import Signature, ops, register
 
 conv_op = ops.sparse_conv.default
-_input_grad = ops._sparse_conv_input_grad.default
-_weight_grad = ops._sparse_conv_weight_grad.default
-_CONV, _WEIGHT_GRAD = Signature(conv_op), Signature(_weight_grad)
+_input_grad_op = ops._sparse_conv_input_grad.default
+_weight_grad_op = ops._sparse_conv_weight_grad.default
+_input_grad, _weight_grad = caller_of(_input_grad_op), caller_of(_weight_grad_op)
+_CONV, _WEIGHT_GRAD = Signature(conv_op), Signature(_weight_grad_op)
 
 # The arguments that say who reads whom, in the order that all three operators share.
 _ROUTE = "order", "neighbors", "repeats", "coarse_order", "coarse_neighbors", "transposed"
@@ -127,12 +129,12 @@ def _fake_weight_grad(*args: Any) -> Tensor:
 CONV = Derivatives(_conv_backward, _conv_jvp)
 register(conv_op, fake=_fake_conv, derivatives=CONV, features=["x"])
 register(
-    _input_grad,
+    _input_grad_op,
     fake=_fake_input_grad,
-    derivatives=Derivatives(_input_grad_backward, bilinear_jvp(_input_grad, [0], [1])),
+    derivatives=Derivatives(_input_grad_backward, bilinear_jvp(_input_grad_op, [0], [1])),
 )
 register(
-    _weight_grad,
+    _weight_grad_op,
     fake=_fake_weight_grad,
-    derivatives=Derivatives(_weight_grad_backward, bilinear_jvp(_weight_grad, [0], [1])),
+    derivatives=Derivatives(_weight_grad_backward, bilinear_jvp(_weight_grad_op, [0], [1])),
 )

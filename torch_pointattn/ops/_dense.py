@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_pointattn._torch_internals import OpOverload, without_autocast
+from torch_pointattn._torch_internals import OpOverload, caller_of, without_autocast
 from torch_pointattn.ops import _dense_formulas as formulas
 from torch_pointattn.ops._autograd import Derivatives, gradients_through, is_backward_recorded
-from torch_pointattn.ops._registration import Signature, library, ops, register
+from torch_pointattn.ops._registration import Signature, autocast_type, library, ops, register
 
 feed_forward_op = ops.feed_forward.default
 linear_norm_op = ops.linear_norm.default
-_feed_forward_backward = ops._feed_forward_backward.default
-_linear_norm_backward = ops._linear_norm_backward.default
-column_sums = ops._column_sums.default  # (x, widened) gives x.sum(0)
+_feed_forward_backward = caller_of(ops._feed_forward_backward.default)
+_linear_norm_backward = caller_of(ops._linear_norm_backward.default)
+column_sums = caller_of(ops._column_sums.default)  # (x, widened) gives x.sum(0)
 # (moments, running_mean, running_var, num_batches_tracked, momentum) moves those three.
 track_moments = ops._track_moments.default
 
@@ -236,13 +236,6 @@ def _fake_gradients(wanted: int, *args: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for i, x in enumerate(args) if wanted >> i & 1]
 
 
-def autocast_type(x: Tensor) -> torch.dtype | None:
-    """Return the type to which autocast would cast these features, or None."""
-    device = "cuda" if x.is_cuda else "cpu"
-    casts = torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if casts else None
-
-
 def _under_autocast(op: OpOverload, signature: Signature, x: Tensor, *rest: Any) -> Any:
     """The kernels cast as they read, so they only need to learn the type."""
     *args, dtype = signature.complete((x, *rest))
@@ -263,11 +256,13 @@ LINEAR_NORM = Derivatives(
 )
 register(feed_forward_op, fake=_fake_feed_forward, derivatives=FEED_FORWARD)
 register(linear_norm_op, fake=_fake_linear_norm, derivatives=LINEAR_NORM)
-register(_feed_forward_backward, fake=lambda grad, *args: _fake_gradients(*args))
-register(_linear_norm_backward, fake=lambda grad, moments, *args: _fake_gradients(*args))
+register(ops._feed_forward_backward.default, fake=lambda grad, *args: _fake_gradients(*args))
+register(
+    ops._linear_norm_backward.default, fake=lambda grad, moments, *args: _fake_gradients(*args)
+)
 register(track_moments, fake=lambda *_: None)
 register(
-    column_sums,
+    ops._column_sums.default,
     fake=lambda x, widened: x.new_empty(
         x.shape[1], dtype=formulas.result_type(x, None, widened, None)
     ),

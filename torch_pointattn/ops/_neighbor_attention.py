@@ -6,8 +6,6 @@ from torch_pointattn.ops._attention_rules import fold_scale, register_attention
 from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 
-_attention = ops.neighbor_attention.default
-
 
 def neighbor_attention(
     q: Tensor,
@@ -66,8 +64,8 @@ def neighbor_attention(
     return _attention(q, k, v, *edges, *tables, bias, scale, False)[0]
 
 
-register_attention(
-    _attention,
+_attention = register_attention(
+    ops.neighbor_attention.default,
     ops._neighbor_attention_backward.default,
     lambda x: Graph(x["ptr"], x["index"], x["rel"]),
 )

@@ -16,12 +16,6 @@ from torch_pointattn.ops._kernel_map import KernelMap
 from torch_pointattn.ops._registration import ops, register
 from torch_pointattn.ops._windows import Windows, window_of_points
 
-_group = ops.group.default
-_ungroup = ops._group_backward.default
-_pool = ops.pool.default
-_unpool = ops.unpool.default
-_interpolate = ops.interpolate.default
-
 
 def group(x: Tensor, index: Tensor) -> Tensor:
     """Gather neighbours: ``x[index]``, with zeros where ``index`` is -1.
@@ -261,8 +255,8 @@ def _fake_interpolate(x: Tensor, index: Tensor, distance: Tensor) -> tuple[Tenso
     return x.new_empty(index.shape[0], *x.shape[1:]), weight
 
 
-register(
-    _group,
+_group = register(
+    ops.group.default,
     fake=lambda x, index: x.new_empty((*index.shape, *x.shape[1:])),
     derivatives=Derivatives(
         lambda grad, needs, shape, index: (ungroup(grad, shape, index),),
@@ -271,8 +265,8 @@ register(
     ),
     features=["x"],
 )
-register(
-    _ungroup,
+_ungroup = register(
+    ops._group_backward.default,
     fake=lambda grad, index, num_rows: grad.new_empty(num_rows, *grad.shape[1:]),
     derivatives=Derivatives(
         lambda grad, needs, index, _: (_group(grad, index),),
@@ -280,8 +274,8 @@ register(
         keep=lambda out, grad, *rest: rest,
     ),
 )
-register(
-    _pool,
+_pool = register(
+    ops.pool.default,
     fake=_fake_pool,
     derivatives=Derivatives(
         _pool_backward,
@@ -291,8 +285,8 @@ register(
     ),
     features=["x"],
 )
-register(
-    _unpool,
+_unpool = register(
+    ops.unpool.default,
     fake=lambda x, ptr, index, num_points: x.new_empty(num_points, *x.shape[1:]),
     derivatives=Derivatives(
         lambda grad, needs, ptr, index, _: (_pool(grad, ptr, index, "sum")[0],),
@@ -301,8 +295,8 @@ register(
     ),
     features=["x"],
 )
-register(
-    _interpolate,
+_interpolate = register(
+    ops.interpolate.default,
     fake=_fake_interpolate,
     derivatives=Derivatives(
         _interpolate_backward,

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pointattn._torch_internals import caller_of
 from torch_pointattn.ops._autograd import Derivatives, gradients_through, is_backward_recorded
 from torch_pointattn.ops._registration import ops, register
 
 # (qkv, heads, ptr, order, key_start, scale, with_rest) gives window_attention's three results.
 qkv_attention = ops._qkv_attention.default
-_backward = ops._qkv_attention_backward.default
+_backward = caller_of(ops._qkv_attention_backward.default)
 
 
 def _formula(
@@ -56,4 +57,7 @@ QKV_ATTENTION = Derivatives(
     formula=_formula,
 )
 register(qkv_attention, fake=_fake, derivatives=QKV_ATTENTION, features=["qkv"])
-register(_backward, fake=lambda grad, out, stats, rest, qkv, *_: qkv.new_empty(qkv.shape))
+register(
+    ops._qkv_attention_backward.default,
+    fake=lambda grad, out, stats, rest, qkv, *_: qkv.new_empty(qkv.shape),
+)

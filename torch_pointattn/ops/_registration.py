@@ -49,8 +49,8 @@ def register(
     features: Collection[str] = (),
     needs_host: bool = False,
     on_host: Collection[str] = (),
-) -> None:
-    """Register everything but the kernels.
+) -> Callable[..., Any]:
+    """Register everything but the kernels, and return a cheaper way to call the operator.
 
     Args:
         op: the operator.
@@ -65,15 +65,25 @@ def register(
     torch.library.register_fake(op, partial(_checked_fake, op, fake, on_host), lib=library)
     compiler.watch_tracing(op, library)
     torch.library.register_vmap(op, partial(_loop_over_batch, op), lib=library)
-    if derivatives is None:
-        library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    else:
-        library.impl(op, autograd_kernel(op, derivatives), "Autograd", with_keyset=True)
-    if features:
-        for device in ("cpu", "cuda"):
-            _register_autocast(op, features, device)
+    names = Signature(op).names
+    places = [names.index(name) for name in features]
+    for device in ("cpu", "cuda") if features else ():
+        _register_autocast(op, places, device)
     if not HAS_CUDA:
         library.impl(op, partial(_refuse_cuda, op), "CUDA")
+    if derivatives is None:
+        library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+        return op
+    kernel = autograd_kernel(op, derivatives)
+    library.impl(op, kernel, "Autograd", with_keyset=True)
+
+    def call(*args: Any) -> Any:
+        """The dispatcher would convert all arguments for each kernel in Python, and back."""
+        if internals.is_traced(args):
+            return op(*args)
+        return kernel(None, *_cast(args, places) if places else args)
+
+    return call
 
 
 def _checked_fake(
@@ -101,21 +111,33 @@ def _fake_without_cuda_graphs(op: OpOverload, fake: Callable[..., Any], *args: A
     return fake(*args)
 
 
-def _register_autocast(op: OpOverload, features: Collection[str], device: str) -> None:
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """Return the type to which autocast would cast these features, or None."""
+    device = "cuda" if x.is_cuda else "cpu"
+    casts = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else None
+
+
+def _cast(args: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """Do what autocast does to the arguments in these places."""
+    args = [*args]
+    for i in places:
+        if isinstance(x := args[i], list):
+            args[i] = _cast(x, range(len(x)))
+        elif isinstance(x, Tensor) and x.is_floating_point():
+            dtype = autocast_type(x) or x.dtype
+            args[i] = x if x.dtype == dtype else x.to(dtype=dtype)
+    return args
+
+
+def _register_autocast(op: OpOverload, places: Sequence[int], device: str) -> None:
     key = f"Autocast{device.upper()}"
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    is_feature = [argument.name in features for argument in schema_of(op).arguments]
-
-    def cast(value: Tensor | list[Tensor]) -> Any:
-        if isinstance(value, list):
-            return [cast(item) for item in value]
-        # As in PyTorch's own rules, float64 stays.
-        eligible = value.is_floating_point() and value.dtype != torch.float64
-        return value.to(torch.get_autocast_dtype(device)) if eligible else value
 
     def kernel(*args: Any) -> Any:
+        cast = _cast(args, places)
         with internals.without_keys(keys):
-            return op(*(cast(arg) if is_feature[i] else arg for i, arg in enumerate(args)))
+            return op(*cast)
 
     library.impl(op, kernel, key)
 
