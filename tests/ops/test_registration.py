@@ -157,3 +157,16 @@ def test_compat_loads_on_first_use():
 def test_unknown_instruction_set():
     result = run_python("-c", "import torch_pointattn", TORCH_POINTATTN_CPU="sse9")
     assert "TORCH_POINTATTN_CPU must be portable, avx2 or avx512, got sse9" in result.stderr
+
+
+def test_a_function_shows_its_operator_to_an_override_and_to_the_tracer():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest):
+            seen.append(function)
+            return super().__torch_function__(function, *rest)
+
+    x, index, seen = torch.ones(3, 2, requires_grad=True), torch.tensor([2, 0]), []
+    assert type(pa.group(x.as_subclass(Watched), index)) is Watched
+    assert torch.ops.torch_pointattn.group.default in seen
+    assert "torch_pointattn::group" in str(torch.jit.trace(pa.group, (x, index)).graph)

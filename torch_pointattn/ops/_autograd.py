@@ -48,7 +48,9 @@ class Derivatives:
     formula: Callable[..., Any] | None = None
 
 
-def bilinear_jvp(op: OpOverload, first: Sequence[int], second: Sequence[int]) -> Callable[..., Any]:
+def bilinear_jvp(
+    op: Callable[..., Any], first: Sequence[int], second: Sequence[int]
+) -> Callable[..., Any]:
     """Return the ``jvp`` of an operator that is linear in each of two groups of arguments."""
 
     def jvp(tangents: Sequence[Tensor | None], *args: Any) -> Any:

@@ -57,7 +57,7 @@ def sparse_conv(
             f"sparse_conv: kernel_map must be a KernelMap, got {type(kernel_map).__name__}; "
             "see submanifold_map, and the first result of strided_map"
         )
-    return conv_op(x, weight, *tensors_of(kernel_map), transposed, bias)
+    return _conv(x, weight, *tensors_of(kernel_map), transposed, bias)
 
 
 def _route(signature: Signature, args: Sequence[Any]) -> list[Any]:
@@ -127,7 +127,7 @@ def _fake_weight_grad(*args: Any) -> Tensor:
 
 
 CONV = Derivatives(_conv_backward, _conv_jvp)
-register(conv_op, fake=_fake_conv, derivatives=CONV, features=["x"])
+_conv = register(conv_op, fake=_fake_conv, derivatives=CONV, features=["x"])
 register(
     _input_grad_op,
     fake=_fake_input_grad,

@@ -9,11 +9,6 @@ from torch import Tensor
 from torch_pointattn.ops._autograd import Derivatives, bilinear_jvp
 from torch_pointattn.ops._registration import ops, register
 
-_dot = ops.edge_dot.default
-_aggregate = ops.edge_aggregate.default
-_table_dot = ops.edge_table_dot.default
-_table_aggregate = ops.edge_table_aggregate.default
-_table_grad = ops._edge_table_grad.default
 # (q, k, table_q, table_k, row, col, rel, content) gives q . Tq + k . Tk, and with content + q . k.
 position_logits = ops._position_logits.default
 
@@ -203,15 +198,20 @@ def _fake_table_grad(weight: Tensor, x: Tensor, index: Tensor, rel: Tensor, rows
     return x.new_empty(rel.shape[1], rows, *x.shape[1:], dtype=dtype)
 
 
-for _op, _fake, _backward, _features in (
-    (_dot, _fake_dot, _dot_backward, ["q", "k"]),
-    (_aggregate, _fake_aggregate, _aggregate_backward, ["weight", "v"]),
-    (_table_dot, _fake_dot, _table_dot_backward, ["x"]),
-    (_table_aggregate, _fake_aggregate, _table_aggregate_backward, ["weight"]),
-    (_table_grad, _fake_table_grad, _table_grad_backward, []),
-):
-    _derivatives = Derivatives(_backward, bilinear_jvp(_op, [0], [1]))
-    register(_op, fake=_fake, derivatives=_derivatives, features=_features)
+def _register(op: Any, fake: Any, backward: Any, *features: str) -> Any:
+    derivatives = Derivatives(backward, bilinear_jvp(op, [0], [1]))
+    return register(op, fake=fake, derivatives=derivatives, features=features)
+
+
+_dot = _register(ops.edge_dot.default, _fake_dot, _dot_backward, "q", "k")
+_aggregate = _register(
+    ops.edge_aggregate.default, _fake_aggregate, _aggregate_backward, "weight", "v"
+)
+_table_dot = _register(ops.edge_table_dot.default, _fake_dot, _table_dot_backward, "x")
+_table_aggregate = _register(
+    ops.edge_table_aggregate.default, _fake_aggregate, _table_aggregate_backward, "weight"
+)
+_table_grad = _register(ops._edge_table_grad.default, _fake_table_grad, _table_grad_backward)
 register(
     position_logits,
     fake=lambda q, k, table_q, table_k, row, col, *_: _fake_dot(q, k, col, row),

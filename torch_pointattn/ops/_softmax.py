@@ -9,7 +9,6 @@ from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._ptr import batch_from_ptr
 from torch_pointattn.ops._registration import ops, register
 
-_softmax = ops.edge_softmax.default
 _backward = ops._edge_softmax_backward.default  # out * (grad - the row's sum of out * grad)
 
 
@@ -57,8 +56,8 @@ def softmax_backward_jvp(
     return _backward(d_grad, out, ptr) + d_out * centred - out * _row_sums(d_out * grad, ptr)
 
 
-register(
-    _softmax,
+_softmax = register(
+    ops.edge_softmax.default,
     fake=lambda logits, ptr: logits.new_empty(logits.shape),
     derivatives=Derivatives(
         keep=lambda out, logits, ptr: (out, ptr),

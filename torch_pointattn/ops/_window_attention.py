@@ -8,8 +8,6 @@ from torch_pointattn.ops._graph import Graph
 from torch_pointattn.ops._registration import ops
 from torch_pointattn.ops._windows import Patches, Windows, list_pairs
 
-_attention = ops.window_attention.default
-
 
 def window_attention(
     q: Tensor,
@@ -96,4 +94,6 @@ def _list_pairs(x: Named) -> Graph:
     return Graph(graph.ptr, graph.index, (apart + (rows - 1) // 2).clamp(0, rows - 1).int())
 
 
-register_attention(_attention, ops._window_attention_backward.default, _list_pairs)
+_attention = register_attention(
+    ops.window_attention.default, ops._window_attention_backward.default, _list_pairs
+)
