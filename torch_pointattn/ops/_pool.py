@@ -1,7 +1,7 @@
 """What joins a network's stages: gathering, pooling and interpolating features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -255,7 +255,7 @@ def _fake_interpolate(x: Tensor, index: Tensor, distance: Tensor) -> tuple[Tenso
     return x.new_empty(index.shape[0], *x.shape[1:]), weight
 
 
-_group = register(
+_group: Callable[..., Any] = register(
     ops.group.default,
     fake=lambda x, index: x.new_empty((*index.shape, *x.shape[1:])),
     derivatives=Derivatives(
@@ -265,7 +265,7 @@ _group = register(
     ),
     features=["x"],
 )
-_ungroup = register(
+_ungroup: Callable[..., Any] = register(
     ops._group_backward.default,
     fake=lambda grad, index, num_rows: grad.new_empty(num_rows, *grad.shape[1:]),
     derivatives=Derivatives(
@@ -274,7 +274,7 @@ _ungroup = register(
         keep=lambda out, grad, *rest: rest,
     ),
 )
-_pool = register(
+_pool: Callable[..., Any] = register(
     ops.pool.default,
     fake=_fake_pool,
     derivatives=Derivatives(
@@ -285,7 +285,7 @@ _pool = register(
     ),
     features=["x"],
 )
-_unpool = register(
+_unpool: Callable[..., Any] = register(
     ops.unpool.default,
     fake=lambda x, ptr, index, num_points: x.new_empty(num_points, *x.shape[1:]),
     derivatives=Derivatives(
@@ -295,7 +295,7 @@ _unpool = register(
     ),
     features=["x"],
 )
-_interpolate = register(
+_interpolate: Callable[..., Any] = register(
     ops.interpolate.default,
     fake=_fake_interpolate,
     derivatives=Derivatives(
