@@ -182,3 +182,17 @@ def test_what_a_block_keeps_and_calls(channels, device):
     calls = [name for name in seen.names if name != "detach"]
     assert sum(kept.values()) <= 9
     assert len(calls) <= 20, calls
+
+
+@pytest.mark.parametrize("rows", [0, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("channels", [5, 16])
+def test_a_convolution_adds_the_gradient_of_its_residual(channels, dtype, rows, device):
+    torch.manual_seed(0)
+    conv, linear = pa.nn.SubmanifoldConv(channels, 7).to(device), nn.Linear(7, channels).to(device)
+    x = torch.randn(rows, channels, device=device, requires_grad=True)
+    taps = conv.map(torch.randint(5, (rows, 3), device=device))
+    with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        outs = fuse(x, conv, linear, level=taps, residual=x), x + linear(conv(x, taps))
+    grads = [torch.autograd.grad(out.sin().sum(), [x, *conv.parameters()]) for out in outs]
+    assert_matches(*grads, dtype)

@@ -27,6 +27,7 @@ _WITHOUT_DERIVATIVES = (
     "_qkv_attention_",
     "_fold_norm_",
     "_norm_line",
+    "_sparse_conv_backward",
 )
 
 

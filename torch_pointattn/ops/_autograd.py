@@ -8,8 +8,9 @@ direct ``torch.ops`` calls and for composites too.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import compress, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -69,6 +70,14 @@ def bilinear_jvp(
 def is_backward_recorded() -> bool:
     """Tell whether the gradients that are being found will be differentiated in turn."""
     return torch.is_grad_enabled() or internals.is_forward_mode_active()
+
+
+@cache
+def selection(needs: tuple[bool, ...]) -> tuple[int, Any]:
+    """Return the bits that ask for these gradients, and what puts them and a None in order."""
+    wanted = [i for i, needed in enumerate(needs) if needed]
+    places = [wanted.index(i) if needed else -1 for i, needed in enumerate(needs)]
+    return sum(1 << i for i in wanted), itemgetter(*places)
 
 
 def gradients_through(

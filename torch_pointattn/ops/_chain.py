@@ -138,7 +138,7 @@ def _gradients(
         if True not in own:
             return grads
         values, backward = kind.unsort(saved[first:last] + others), kind.rules.backward
-        if first == 0 and kind is FEED_FORWARD:
+        if first == 0 and (kind is FEED_FORWARD or kind is CONV):
             found, skip = backward(grad, own, *values, skip=skip), None
         else:
             found = backward((grad,) if kind.results else grad, own, *values)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from torch_pointattn._torch_internals import caller_of
-from torch_pointattn.ops._autograd import Derivatives, bilinear_jvp
+from torch_pointattn.ops._autograd import Derivatives, bilinear_jvp, is_backward_recorded, selection
 from torch_pointattn.ops._dense import column_sums
 from torch_pointattn.ops._kernel_map import KernelMap, tensors_of
 from torch_pointattn.ops._registration import Signature, ops, register
 
 conv_op = ops.sparse_conv.default
-_input_grad_op = ops._sparse_conv_input_grad.default
-_weight_grad_op = ops._sparse_conv_weight_grad.default
-_input_grad, _weight_grad = caller_of(_input_grad_op), caller_of(_weight_grad_op)
-_CONV, _WEIGHT_GRAD = Signature(conv_op), Signature(_weight_grad_op)
+_input_grad = ops._sparse_conv_input_grad.default
+_weight_grad = ops._sparse_conv_weight_grad.default
+_all_grads = caller_of(ops._sparse_conv_backward.default)  # It has no derivatives.
+_CONV, _WEIGHT_GRAD = Signature(conv_op), Signature(_weight_grad)
 
 # The arguments that say who reads whom, in the order that all three operators share.
 _ROUTE = "order", "neighbors", "repeats", "coarse_order", "coarse_neighbors", "transposed"
@@ -69,15 +69,20 @@ def _of_weight(grad: Tensor, x: Tensor, route: Sequence[Any], weight: Tensor) ->
     return _weight_grad(grad, x, *route, weight.dtype != x.dtype)
 
 
-def _conv_backward(grad: Tensor, needs: Sequence[bool], *args: Any) -> tuple[Any, ...]:
-    x, weight, *route, bias = _CONV.complete(args)
-    grads = (
-        _input_grad(grad, weight, *route) if needs[0] else None,
-        _of_weight(grad, x, route, weight) if needs[1] else None,
-    )
-    if bias is None or not needs[-1]:
-        return grads
-    return *grads, *[None] * len(route), column_sums(grad, bias.dtype != grad.dtype)
+def _conv_backward(
+    grad: Tensor, needs: Sequence[bool], *args: Any, skip: Tensor | None = None
+) -> tuple[Any, ...]:
+    """``skip`` is added to the gradient of ``x``, in a pass that is not recorded."""
+    x, weight, *route, bias = given = _CONV.complete(args)
+    own = needs[0], needs[1], bias is not None and needs[-1]
+    if is_backward_recorded():
+        of_x = _input_grad(grad, weight, *route) if own[0] else None
+        of_weight = _of_weight(grad, x, route, weight) if own[1] else None
+        of_bias = column_sums(grad, bias.dtype != grad.dtype) if own[2] else None
+    else:
+        bits, arrange = selection(own)
+        of_x, of_weight, of_bias = arrange([*_all_grads(grad, bits, skip, *given), None])
+    return (of_x, of_weight, *[None] * len(route), of_bias) if own[2] else (of_x, of_weight)
 
 
 def _conv_jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -126,15 +131,21 @@ def _fake_weight_grad(*args: Any) -> Tensor:
     return x.new_empty(given["grad"].shape[1], *size, x.shape[1], dtype=dtype)
 
 
+def _fake_all_grads(grad: Tensor, wanted: int, skip: Any, x: Tensor, *rest: Any) -> list[Tensor]:
+    likes = x if skip is None else skip, rest[0], rest[-1]
+    return [like.new_empty(like.shape) for i, like in enumerate(likes) if wanted >> i & 1]
+
+
 CONV = Derivatives(_conv_backward, _conv_jvp)
 _conv = register(conv_op, fake=_fake_conv, derivatives=CONV, features=["x"])
+register(ops._sparse_conv_backward.default, fake=_fake_all_grads)
 register(
-    _input_grad_op,
+    _input_grad,
     fake=_fake_input_grad,
-    derivatives=Derivatives(_input_grad_backward, bilinear_jvp(_input_grad_op, [0], [1])),
+    derivatives=Derivatives(_input_grad_backward, bilinear_jvp(_input_grad, [0], [1])),
 )
 register(
-    _weight_grad_op,
+    _weight_grad,
     fake=_fake_weight_grad,
-    derivatives=Derivatives(_weight_grad_backward, bilinear_jvp(_weight_grad_op, [0], [1])),
+    derivatives=Derivatives(_weight_grad_backward, bilinear_jvp(_weight_grad, [0], [1])),
 )

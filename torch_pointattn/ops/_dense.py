@@ -1,8 +1,7 @@
 """The dense layers of a network, fused with their norms, activations, drop paths and residuals."""
 
 from collections.abc import Sequence
-from functools import cache, partial
-from operator import itemgetter
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +9,12 @@ from torch import Tensor
 
 from torch_pointattn._torch_internals import OpOverload, caller_of, without_autocast
 from torch_pointattn.ops import _dense_formulas as formulas
-from torch_pointattn.ops._autograd import Derivatives, gradients_through, is_backward_recorded
+from torch_pointattn.ops._autograd import (
+    Derivatives,
+    gradients_through,
+    is_backward_recorded,
+    selection,
+)
 from torch_pointattn.ops._registration import Signature, autocast_type, library, ops, register
 
 feed_forward_op = ops.feed_forward.default
@@ -130,14 +134,6 @@ def linear_norm(
     return linear_norm_op(*tensors, drop_rate, norm, eps, activation)[0]
 
 
-@cache
-def _selection(needs: tuple[bool, ...]) -> tuple[int, Any]:
-    """Return the bits that ask for these gradients, and what puts them and a None in order."""
-    wanted = [i for i, needed in enumerate(needs) if needed]
-    places = [wanted.index(i) if needed else -1 for i, needed in enumerate(needs)]
-    return sum(1 << i for i in wanted), itemgetter(*places)
-
-
 def _refuse_noise(caller: str) -> NoReturn:
     raise RuntimeError(f"{caller}: noise has no gradient, but requires one; detach it")
 
@@ -160,7 +156,7 @@ def _feed_forward_gradients(
     elif is_backward_recorded():
         grads = gradients_through(formulas.feed_forward, grad, own, args)
     else:
-        bits, arrange = _selection(own)
+        bits, arrange = selection(own)
         grads = arrange([*_feed_forward_backward(grad, bits, *args[:7], skip, *args[8:]), None])
     return (*grads, grad) if True in needs[7:8] else tuple(grads)
 
@@ -198,7 +194,7 @@ def _linear_norm_gradients(
 def _linear_norm_kernel(
     grad: Tensor, moments: Tensor, needs: list[bool], args: Sequence[Any]
 ) -> list[Any]:
-    bits, arrange = _selection((*needs, False))  # One place alone would not give a tuple.
+    bits, arrange = selection((*needs, False))  # One place alone would not give a tuple.
     return [*arrange([*_linear_norm_backward(grad, moments, bits, *args), None])[:-1]]
 
 

@@ -56,7 +56,8 @@ def _count_conv(op: Any) -> None:
         table = x["neighbors" if is_fine else "coarse_neighbors"]
         pairs = int((table >= 0).sum()) if has_values(table) else table.numel()
         if "weight" in x:
-            return 2 * pairs * x["weight"].shape[0] * x["weight"].shape[4]
+            passes = (x["wanted"] & 3).bit_count() if "wanted" in x else 1
+            return 2 * passes * pairs * x["weight"].shape[0] * x["weight"].shape[4]
         return 2 * pairs * x["grad"].shape[1] * x["x"].shape[1]
 
     _count(op, products)
@@ -98,7 +99,12 @@ for _op in (ops._feed_forward_backward, ops._linear_norm_backward):
 _count(ops._qkv_attention, lambda *args: _qkv_products(2, *args))
 _count(ops._qkv_attention_backward, lambda *args: _qkv_products(5, *args[4:]))
 _count(ops._relation_partials, _relation_products)
-for _op in (ops.sparse_conv, ops._sparse_conv_input_grad, ops._sparse_conv_weight_grad):
+for _op in (
+    ops.sparse_conv,
+    ops._sparse_conv_input_grad,
+    ops._sparse_conv_weight_grad,
+    ops._sparse_conv_backward,
+):
     _count_conv(_op)
 for _op in (ops.neighbor_attention, ops.window_attention):
     _count_attention(_op, 1, 1)

@@ -1,3 +1,6 @@
+#include <torch/csrc/stable/ops.h>
+
+#include "block/dense/steps.h"
 #include "conv/sparse/kernels.h"
 #include "core/checks.h"
 #include "core/library.h"
@@ -107,14 +110,44 @@ Tensor sparse_conv(Tensor x, Tensor weight, Tensor order, Tensor neighbors, Tens
   return run({map.of_out(), x, weight, empty(x, {map.of_out().size, weight.size(0)}), bias});
 }
 
+// These take a checked `grad`.
+Tensor of_input(const Checks& check, const Map& map, const Tensor& grad, Tensor weight) {
+  weight = check.table("weight", weight, map.weight_shape(grad.size(1), "C_in"), "grad");
+  check_channels(check, "weight", weight.size(4));
+  return run(map.backward(grad, weight, empty(grad, {map.of_x().size, weight.size(4)})));
+}
+
+Tensor of_weight(const Checks& check, const Map& map, const Tensor& grad, Tensor x, bool widened) {
+  x = checked_rows(check, "x", x, map.of_x());
+  const Tensor out = map.empty_weight(grad, x, widened ? acc_type(x) : x.scalar_type());
+  if (out.numel() > 0) {
+    on_target([&](auto target) { Kernels<target>::weight_grad(map.of_out(), grad, x, out); });
+  }
+  return out;
+}
+
+Tensor of_bias(const Tensor& grad, bool widened) {
+  Tensor out = empty(grad, {grad.size(1)}, widened ? acc_type(grad) : grad.scalar_type());
+  if (grad.numel() == 0) return torch::stable::zero_(out);
+  block::dense::sum_columns(grad, out);
+  return out;
+}
+
+// The result has the type of `skip`, which may be the wider one.
+Tensor with_skip(const Checks& check, const Tensor& dx, const Optional& skip) {
+  if (!skip) return dx;
+  const Tensor added = check.table("skip", *skip, {dx.size(0), dx.size(1)}, "x");
+  const block::dense::RowMap sum{.x = dx, .width = dx.size(1), .residual = added};
+  const Tensor out = empty(added, added.sizes());
+  if (out.numel() > 0) forward(block::dense::LinearNorm{dx.scalar_type(), {}, sum}, out);
+  return out;
+}
+
 Tensor input_grad(Tensor grad, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats,
                   Optional coarse_order, Optional coarse_neighbors, bool transposed) {
   const Checks check("_sparse_conv_input_grad", "grad", grad);
   const Map map(check, {order, neighbors, repeats, coarse_order, coarse_neighbors}, transposed);
-  grad = checked_rows(check, "grad", grad, map.of_out());
-  weight = check.table("weight", weight, map.weight_shape(grad.size(1), "C_in"), "grad");
-  check_channels(check, "weight", weight.size(4));
-  return run(map.backward(grad, weight, empty(grad, {map.of_x().size, weight.size(4)})));
+  return of_input(check, map, checked_rows(check, "grad", grad, map.of_out()), weight);
 }
 
 Tensor weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor repeats,
@@ -122,13 +155,24 @@ Tensor weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor
                    bool widened) {
   const Checks check("_sparse_conv_weight_grad", "grad", grad);
   const Map map(check, {order, neighbors, repeats, coarse_order, coarse_neighbors}, transposed);
-  grad = checked_rows(check, "grad", grad, map.of_out());
-  x = checked_rows(check, "x", x, map.of_x());
-  const Tensor out = map.empty_weight(grad, x, widened ? acc_type(x) : x.scalar_type());
-  if (out.numel() > 0) {
-    on_target([&](auto target) { Kernels<target>::weight_grad(map.of_out(), grad, x, out); });
-  }
-  return out;
+  return of_weight(check, map, checked_rows(check, "grad", grad, map.of_out()), x, widened);
+}
+
+// The gradients of x, the weight and the bias that the bits of `wanted` ask for, in one call.
+// `skip` is added to that of x.
+std::vector<Tensor> all_grads(Tensor grad, int64_t wanted, Optional skip, Tensor x, Tensor weight,
+                              Tensor order, Tensor neighbors, Tensor repeats, Optional coarse_order,
+                              Optional coarse_neighbors, bool transposed, Optional bias) {
+  const Checks check("_sparse_conv_backward", "grad", grad);
+  const Map map(check, {order, neighbors, repeats, coarse_order, coarse_neighbors}, transposed);
+  if (wanted & 4 && !bias) check.fail("wanted must name given arguments alone");
+  const Tensor rows = checked_rows(check, "grad", grad, map.of_out());
+  const auto is_wide = [&](const Tensor& own) { return own.scalar_type() != grad.scalar_type(); };
+  std::vector<Tensor> grads;
+  if (wanted & 1) grads.push_back(with_skip(check, of_input(check, map, rows, weight), skip));
+  if (wanted & 2) grads.push_back(of_weight(check, map, rows, x, is_wide(weight)));
+  if (wanted & 4) grads.push_back(of_bias(rows, is_wide(*bias)));
+  return grads;
 }
 
 const Operator kOperators[] = {
@@ -143,6 +187,10 @@ const Operator kOperators[] = {
      " Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed,"
      " bool widened) -> Tensor",
      TORCH_BOX(&weight_grad)},
+    {"_sparse_conv_backward(Tensor grad, int wanted, Tensor? skip, Tensor x, Tensor weight,"
+     " Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order,"
+     " Tensor? coarse_neighbors, bool transposed, Tensor? bias) -> Tensor[]",
+     TORCH_BOX(&all_grads)},
 };
 
 }  // namespace
