@@ -22,7 +22,7 @@ LAYERS: dict[str, tuple[Callable[[], Any], float]] = {
 
 
 def _ours(layer: Any, q: Tensor, k: Tensor, v: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
-    return layer._attend(q, k, v, Neighborhood.of(xyz, index))
+    return layer._attend(q, k, v, Neighborhood.of(xyz, index), *layer._perceptrons())
 
 
 def _formula(layer: Any, q: Tensor, *rest: Tensor) -> Tensor:

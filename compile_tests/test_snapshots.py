@@ -35,6 +35,7 @@ _fold_norm_backward(Tensor grad, Tensor weight, Tensor bias, Tensor gain, Tensor
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
 _grid_logits(Tensor q, Tensor k, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask) -> Tensor
 _group_backward(Tensor grad, Tensor index, SymInt num_rows) -> Tensor
+_group_matrix(Tensor like, int groups, int channels, int run) -> Tensor
 _group_relative(Tensor x, Tensor centres, Tensor idx) -> Tensor
 _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor)
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
@@ -43,11 +44,12 @@ _level_orders(Tensor voxels, Tensor ptr, Tensor depth, int[] curves, Tensor? cho
 _linear_norm_backward(Tensor grad, Tensor moments, int wanted, Tensor x, Tensor? weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? residual, Tensor? mean, Tensor? variance, Tensor? noise, Tensor? valid, float drop_rate, str norm, float eps, str activation, bool widened, ScalarType? dtype) -> Tensor[]
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 _norm_line(Tensor bias, Tensor gain, Tensor shift, Tensor? mean, Tensor? variance, Tensor count, float eps, Tensor? sums) -> (Tensor, Tensor)
-_norm_line_backward(Tensor grad, bool was_measured, Tensor? total, Tensor bias, Tensor gain, Tensor shift, Tensor mean, Tensor variance, Tensor count, float eps) -> (Tensor, Tensor)
+_norm_line_backward(Tensor grad, bool was_measured, Tensor? total, Tensor bias, Tensor gain, Tensor shift, Tensor moments, float eps) -> (Tensor, Tensor)
 _position_logits(Tensor q, Tensor k, Tensor table_q, Tensor table_k, Tensor index_q, Tensor index_k, Tensor rel, bool content) -> Tensor
 _qkv_attention(Tensor qkv, int heads, Tensor ptr, Tensor order, Tensor? key_start, float? scale, bool with_rest) -> (Tensor, Tensor, Tensor)
 _qkv_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, Tensor qkv, int heads, Tensor ptr, Tensor order, Tensor? key_start, float? scale) -> Tensor
 _relation_partials(Tensor? edge, Tensor? q, Tensor k, Tensor? offsets, Tensor? mix, Tensor? affine, Tensor? drift, Tensor? hidden, Tensor? encoder, Tensor? index, Tensor? valid, str form, bool skips_missing, int[] wanted) -> Tensor[]
+_sparse_conv_backward(Tensor grad, int wanted, Tensor? skip, Tensor x, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed, Tensor? bias) -> Tensor[]
 _sparse_conv_input_grad(Tensor grad, Tensor weight, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed) -> Tensor
 _sparse_conv_weight_grad(Tensor grad, Tensor x, Tensor order, Tensor neighbors, Tensor repeats, Tensor? coarse_order, Tensor? coarse_neighbors, bool transposed, bool widened) -> Tensor
 _stratified_bins(Tensor xyz, Tensor ptr, Tensor index, float size, float step) -> Tensor

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_pointattn._torch_internals import is_transformed
+from torch_pointattn._torch_internals.modules import running_statistics, weight_and_bias
 from torch_pointattn.nn._norm import (
     moments_over_processes,
     peers_of,
@@ -28,7 +29,8 @@ from torch_pointattn.ops._edge_norm import (
     offset_moments,
 )
 from torch_pointattn.ops._grouping import group_relative
-from torch_pointattn.ops._vector_attention import Relation, changed, gradients, partials
+from torch_pointattn.ops._registration import autocast_type
+from torch_pointattn.ops._vector_attention import Relation, gradients, partials
 
 
 def in_packs(x: Tensor, *axes: int) -> Tensor:
@@ -65,6 +67,7 @@ class Neighborhood(NamedTuple):
     edges: Tensor  # their number
     mean: Tensor  # of the offsets
     squares: Tensor  # (3, 3): the summed products of their deviations
+    cast_offsets: Tensor  # in the type of autocast, if that was on
 
     @classmethod
     def of(cls, xyz: Tensor, index: Tensor, valid: Tensor | None = None) -> "Neighborhood":
@@ -81,7 +84,12 @@ class Neighborhood(NamedTuple):
             torch.arange(4, device=xyz.device) == 3,
         )
         offsets = offsets.transpose(0, 1).contiguous() + one
-        return cls(index.T.contiguous(), offsets, valid, edges, mean, squares)
+        cast = offsets.to(autocast_type(offsets) or offsets.dtype)
+        return cls(index.T.contiguous(), offsets, valid, edges, mean, squares, cast)
+
+    def offsets_as(self, dtype: torch.dtype) -> Tensor:
+        """Return the offsets in the features' type."""
+        return self.cast_offsets if self.cast_offsets.dtype == dtype else self.offsets.to(dtype)
 
     def fold(self, linear: Any, norm: Any) -> Tensor:
         """Return the (H, 4) matrix that does ``norm(linear(offset))``."""
@@ -90,7 +98,7 @@ class Neighborhood(NamedTuple):
             moments = _pooled(offset_moments(linear.weight, linear.bias, *spread), peers)
             track(norm, moments.detach())
             given = moments[0], moments[1]
-        layers = linear.weight, linear.bias, norm.weight, norm.bias
+        layers = *weight_and_bias(linear), *weight_and_bias(norm)
         if given[0] is not None:  # Then the result does not depend on these.
             spread = self.edges, self.mean.detach(), self.squares.detach()
         matrix, moments = fold_norm(*layers, *given, *spread, norm.eps)
@@ -100,7 +108,7 @@ class Neighborhood(NamedTuple):
 
 
 def _running_statistics(norm: Any) -> tuple[Any, Any]:
-    return (None, None) if takes_batch_statistics(norm) else (norm.running_mean, norm.running_var)
+    return (None, None) if takes_batch_statistics(norm) else running_statistics(norm)[:2]
 
 
 def _pooled(moments: Tensor, peers: tuple[bool, Any]) -> Tensor:
@@ -114,13 +122,17 @@ def _pooled(moments: Tensor, peers: tuple[bool, Any]) -> Tensor:
 _INPUTS = ("q", "k", "offsets", "hidden", "encoder", "index_", "valid")
 
 
-def _relation(inputs: Sequence[Any], **others: Any) -> Relation:
-    return Relation(**dict(zip(_INPUTS, inputs, strict=True)), **others)
+def _relation(inputs: Sequence[Any], edge: Any = None, *weights: Any) -> Relation:
+    """``weights`` are ``mix``, ``affine`` and ``drift``, if there are any."""
+    q, k, offsets, *rest = inputs
+    return Relation(edge, q, k, offsets, *weights or (None, None, None), *rest)
 
 
 def _normalised(eps: float, peers: Any, *tensors: Any) -> tuple[Tensor, Tensor]:
     """Return the result of ``norm_relu_linear`` and the moments, by differentiable steps."""
-    mix, bias, gain, shift, mean, variance, count, *inputs = tensors
+    mix, cancelled, bias, gain, shift, mean, variance, count, *inputs = tensors
+    if cancelled is not None:
+        mix = torch.add(mix, in_packs(cancelled, 0)[:, None], alpha=0)
     if mean is None:
         halves, sums = partials(_relation(inputs), "drift")[0][:, : len(gain)].unbind()
         own = sums / count.to(sums.dtype).clamp(min=1)
@@ -129,7 +141,7 @@ def _normalised(eps: float, peers: Any, *tensors: Any) -> tuple[Tensor, Tensor]:
         moments = widened(torch.stack([mean, variance, variance]))
     slope = gain * (moments[1] + eps).rsqrt()
     line = in_packs(torch.stack([slope, shift - slope * (moments[0] - bias)]), 1)
-    return partials(_relation(inputs, mix=mix, affine=line), "edge")[0], moments.detach()
+    return partials(_relation(inputs, None, mix, line, None), "edge")[0], moments.detach()
 
 
 class _Normalised(torch.autograd.Function):
@@ -137,55 +149,59 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, eps: float, peers: Any, *tensors: Any) -> tuple[Tensor, Tensor]:
-        mix, *vectors, mean, variance, count = tensors[:7]
-        inputs = tensors[7:]
+        mix, cancelled, *vectors, mean, variance, count = tensors[:8]
+        inputs = tensors[8:]
         sums = partials(_relation(inputs), "drift")[0] if mean is None else None
         line, moments = norm_line(*vectors, mean, variance, count, eps, sums)
         if peers[0]:
             moments = _pooled(moments, peers)
             line = norm_line(*vectors, moments[0], moments[1], count, eps, None)[0]
         ctx.eps, ctx.peers, ctx.measures = eps, peers, mean is None
-        ctx.save_for_backward(line, moments, mix, *vectors, count, *inputs)
+        ctx.save_for_backward(line, moments, mix, cancelled, *vectors, count, *inputs)
         ctx.mark_non_differentiable(moments)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        return partials(_relation(inputs, mix=mix, affine=line), "edge")[0], moments
+        return partials(_relation(inputs, None, mix, line, None), "edge")[0], moments
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if grads[0] is None:
-            return (None,) * len(ctx.needs_input_grad)
-        line, moments, mix, bias, gain, shift, count, *inputs = ctx.saved_tensors
-        mean, variance, counts = moments.unbind()
+        grad, needs = grads[0], ctx.needs_input_grad
+        if grad is None:
+            return (None,) * len(needs)
+        line, moments, mix, cancelled, bias, gain, shift, count, *inputs = ctx.saved_tensors
         if not torch.compiler.is_compiling() and is_backward_recorded():
-            given = (None, None) if ctx.measures else (mean, variance)
-            args = ctx.eps, ctx.peers, mix, bias, gain, shift, *given, count, *inputs
-            needs = ctx.needs_input_grad
-            return tuple(gradients_through(lambda *x: _normalised(*x)[0], grads[0], needs, args))
-        x = _relation(inputs, edge=grads[0], mix=mix, affine=line)
-        of_mix, of_line = partials(x, "mix", "affine")
-        norm = bias, gain, shift, mean, variance, counts[0], ctx.eps
+            given = (None, None) if ctx.measures else moments[:2].unbind()
+            args = ctx.eps, ctx.peers, mix, cancelled, bias, gain, shift, *given, count, *inputs
+            return tuple(gradients_through(lambda *x: _normalised(*x)[0], grad, needs, args))
+        of_mix, of_line = partials(_relation(inputs, grad, mix, line, None), "mix", "affine")
+        norm = bias, gain, shift, moments, ctx.eps
         of_vectors, drift = norm_line_backward(of_line, ctx.measures, None, *norm)
         if ctx.peers[0]:
             drift = norm_line_backward(of_line, True, total(of_vectors, *ctx.peers), *norm)[1]
-        names = [name for i, name in enumerate(_INPUTS) if ctx.needs_input_grad[9 + i]]
-        found = gradients(changed(x, drift=drift if ctx.measures else None), *names)
+        x = _relation(inputs, grad, mix, line, drift if ctx.measures else None)
+        found = gradients(x, *[name for i, name in enumerate(_INPUTS) if needs[10 + i]])
         of_inputs = [found.get(name) for name in _INPUTS]
-        return None, None, of_mix, *of_vectors.unbind(), None, None, None, *of_inputs
+        zeros = 0 * of_mix[: cancelled.shape[0], 0] if needs[3] else None
+        return None, None, of_mix, zeros, *of_vectors.unbind(), None, None, None, *of_inputs
 
 
-def norm_relu_linear(x: Relation, bias: Tensor, norm: Any, weight: Tensor, count: Tensor) -> Tensor:
+def norm_relu_linear(
+    x: Relation, bias: Tensor, norm: Any, weight: Tensor, count: Tensor, cancelled: Any = None
+) -> Tensor:
     """Return ``relu(norm(k[j] - q[i] + d + bias)) @ weight.T`` for all ``count`` edges.
 
     The channels of ``x`` and of the result are ``in_packs``. The mean of ``k[j] - q[i] + d`` must
-    not dwarf its deviation, since one sweep sums both.
+    not dwarf its deviation, since one sweep sums both. ``cancelled`` is a bias of the result that
+    the caller has no use for, and gets a gradient of zeros.
     """
     given, compiles = _running_statistics(norm), torch.compiler.is_compiling()
     is_composed = torch.compiler.is_exporting() or (not compiles and is_transformed())
-    is_composed = is_composed or any(x is not None and x.requires_grad for x in given)
+    if given[0] is not None:
+        is_composed = is_composed or given[0].requires_grad or given[1].requires_grad
+    mix = in_packs(widened(weight), 0, 1)
     out, moments = (_normalised if is_composed else _Normalised.apply)(
-        *(norm.eps, peers_of(norm), in_packs(widened(weight), 0, 1), bias, norm.weight, norm.bias),
-        *(*given, count, *[getattr(x, name) for name in _INPUTS]),
+        *(norm.eps, peers_of(norm), mix, cancelled, bias, *weight_and_bias(norm), *given, count),
+        *(x.q, x.k, x.offsets, x.hidden, x.encoder, x.index_, x.valid),
     )
     if given[0] is None:
         track(norm, moments)

@@ -7,37 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_pointattn._torch_internals.modules import children_of, is_plain, weight_and_bias
 from torch_pointattn.nn._base import Layer
 from torch_pointattn.nn._edge_norm import Edges, Neighborhood, in_packs, norm_relu_linear
 from torch_pointattn.nn._edits import is_unedited
-from torch_pointattn.nn._fused import Fused, fuse
+from torch_pointattn.nn._fused import Fused, apply_linear, fuse
 from torch_pointattn.nn._norm import BATCH_NORMS, BatchNorm, PointNorm, takes_batch_statistics
 from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._errors import call_as
 from torch_pointattn.ops._pool import group
-from torch_pointattn.ops._vector_attention import Relation, changed, partials
+from torch_pointattn.ops._vector_attention import Relation, changed, group_matrix, partials
 
 _PERCEPTRON = ((nn.Linear,), BATCH_NORMS, (nn.ReLU,), (nn.Linear,))
+_WITH_BIAS = (nn.Linear, *BATCH_NORMS)
 
 
 def _perceptron(inputs: int, hidden: int, outputs: int, norm: Callable[[int], nn.Module]) -> Fused:
     return Fused(nn.Linear(inputs, hidden), norm(hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
-def _bare(layer: Any) -> Any:
-    return layer.norm if is_unedited(layer, (PointNorm,)) else layer
-
-
-def _is_as_built(layers: Any, kinds: Sequence[tuple[type, ...]]) -> bool:
-    """Tell whether the kernels can stand for a perceptron, which has a layer of each kind."""
-    if not is_unedited(layers, (Fused, nn.Sequential)) or len(layers) != len(kinds):
-        return False
-    for layer, kind in zip(map(_bare, layers), kinds, strict=True):
+def _as_built(layers: Any, kinds: Sequence[tuple[type, ...]]) -> list[Any] | None:
+    """Return a perceptron's layers, one of each kind, if the kernels can stand for them."""
+    if not is_unedited(layers, (Fused, nn.Sequential)) or len(children_of(layers)) != len(kinds):
+        return None
+    parts = [x.norm if is_unedited(x, (PointNorm,)) else x for x in children_of(layers)]
+    for layer, kind in zip(parts, kinds, strict=True):
         if not is_unedited(layer, kind):
-            return False
-        if isinstance(layer, (nn.Linear, *BATCH_NORMS)) and layer.bias is None:
-            return False
-    return True
+            return None
+        if type(layer) in _WITH_BIAS and weight_and_bias(layer)[1] is None:
+            return None
+    return parts
 
 
 def _on_edges(layers: nn.Module, x: Tensor, near: Neighborhood) -> Tensor:
@@ -49,20 +48,18 @@ def _on_edges(layers: nn.Module, x: Tensor, near: Neighborhood) -> Tensor:
 def _encoding(layers: Any, near: Neighborhood, like: Tensor) -> tuple[Relation, Tensor]:
     """Return the operands that apply a ``_perceptron`` to the offsets, and apart its last bias."""
     first, norm, _, last = layers
-    hidden = in_packs(near.fold(first, _bare(norm)), 0)
-    offsets, encoder = near.offsets.to(like.dtype), in_packs(widened(last.weight), 1)
+    (encoder, bias), offsets = weight_and_bias(last), near.offsets_as(like.dtype)
+    hidden, encoder = near.fold(first, norm), widened(encoder)
     x = Relation(
         offsets=offsets, hidden=hidden, encoder=encoder, index_=near.keys, valid=near.valid
     )
-    return x, widened(last.bias)
+    return x, widened(bias)
 
 
 def _weights(logits: Tensor, shift: Tensor, norm: Any, last: Any, near: Neighborhood) -> Tensor:
-    """Return ``softmax(last(relu(norm(logits + shift))))`` over the slots."""
-    weight = torch.add(last.weight, last.bias[:, None], alpha=0)  # The softmax cancels the bias.
-    return norm_relu_linear(
-        Relation(k=logits, valid=near.valid), shift, _bare(norm), weight, near.edges
-    ).softmax(0)
+    """Return ``softmax(last(relu(norm(logits + shift))))`` over the slots, which cancels a bias."""
+    x, (weight, bias) = Relation(k=logits, valid=near.valid), weight_and_bias(last)
+    return norm_relu_linear(x, shift, norm, weight, near.edges, bias).softmax(0)
 
 
 class VectorAttention(Layer):
@@ -83,22 +80,28 @@ class VectorAttention(Layer):
                 type(self).__name__, {"x": "xyz", "idx": "index"}, Neighborhood.of, xyz, index
             )
         q, k, v = self._project(feat, index)
-        if not self._can_fuse():
+        if None in (perceptrons := self._perceptrons()):
             keys, offsets = index.keys.T, index.offsets[..., :3].transpose(0, 1)
             relation, values = group(k, keys) - q[:, None], group(v, keys)
             offsets = offsets if torch.is_autocast_enabled(q.device.type) else offsets.to(q.dtype)
             return self._call_layers(relation, values, offsets, index).to(v.dtype)
         with torch.autocast(feat.device.type, enabled=False):
-            return self._attend(q, k, v, index)
+            return self._attend(q, k, v, index, *perceptrons)
 
     def _project(self, feat: Tensor, near: Neighborhood | None) -> list[Tensor]:
-        return [fuse(feat, x, level=near) for x in (self.linear_q, self.linear_k, self.linear_v)]
+        layers = self.linear_q, self.linear_k, self.linear_v
+        if is_plain(feat) and all(is_unedited(x, (nn.Linear,)) for x in layers):
+            weights, biases = zip(*[weight_and_bias(x) for x in layers], strict=True)
+            if all(bias is not None for bias in biases):  # One product then serves all three.
+                joint = apply_linear(feat, torch.cat(weights), torch.cat(biases))
+                return [*joint.split_with_sizes([x.shape[0] for x in weights], 1)]
+        return [fuse(feat, x, level=near) for x in layers]
 
-    def _can_fuse(self) -> bool:
-        """Tell whether the layers that act on edges are as they were built."""
+    def _perceptrons(self) -> list[Any]:
+        """Return ``_as_built`` of each that acts on edges, or ``()`` for one that is absent."""
         raise NotImplementedError
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood, *layers: Any) -> Tensor:
         """Attend by the kernels, which read those layers' parameters."""
         raise NotImplementedError
 
@@ -145,9 +148,9 @@ class PointTransformerLayer(VectorAttention):
         weigher = _perceptron(out_planes, self.groups, self.groups, BatchNorm)
         self.linear_w = Fused(BatchNorm(out_planes), nn.ReLU(), *weigher)
 
-    def _can_fuse(self) -> bool:
+    def _perceptrons(self) -> list[Any]:
         weigher = BATCH_NORMS, (nn.ReLU,), *_PERCEPTRON
-        return _is_as_built(self.linear_p, _PERCEPTRON) and _is_as_built(self.linear_w, weigher)
+        return [_as_built(self.linear_p, _PERCEPTRON), _as_built(self.linear_w, weigher)]
 
     def _call_layers(
         self, relation: Tensor, values: Tensor, offsets: Tensor, near: Neighborhood
@@ -157,24 +160,19 @@ class PointTransformerLayer(VectorAttention):
         shares = torch.unflatten(values + d, 2, (values.shape[2] // self.groups, self.groups))
         return (shares * weights[:, :, None]).sum(1).flatten(1)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
-        layers: Any = self.linear_w
-        first_norm, _, first, second_norm, _, second = layers
-        first_norm, (x, bias) = _bare(first_norm), _encoding(self.linear_p, near, q)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood, *layers: Any) -> Tensor:
+        encoding, (first_norm, _, first, second_norm, _, second) = layers
+        (x, bias), (mix, mix_bias) = _encoding(encoding, near, q), weight_and_bias(first)
         shift = bias
         is_wide = q.element_size() > 2  # Half types have lost more already than centring saves.
         if takes_batch_statistics(first_norm) and is_wide:
             centre = (k - q).detach().sum(0) / torch.sym_max(q.shape[0], 1)
             q, shift = q + centre, bias + centre
         relation = changed(x, q=in_packs(q, 1), k=in_packs(k, 1), encoder=in_packs(x.encoder, 0))
-        logits = norm_relu_linear(relation, shift, first_norm, first.weight, near.edges)
-        weights = _weights(logits, widened(first.bias), second_norm, second, near)
-        shares = torch.eye(self.groups, dtype=bias.dtype, device=q.device).repeat(
-            1, v.shape[1] // self.groups
-        )
-        out = partials(
-            changed(x, edge=weights, k=v, mix=in_packs(shares, 0), form="weighted"), "q"
-        )[0]
+        logits = norm_relu_linear(relation, shift, first_norm, mix, near.edges)
+        weights = _weights(logits, widened(mix_bias), second_norm, second, near)
+        shares = group_matrix(q, self.groups, v.shape[1], 1)
+        out = partials(changed(x, edge=weights, k=v, mix=shares, form="weighted"), "q")[0]
         bias = bias if near.keys.shape[0] else 0 * bias  # The weights sum to 1, if there are any.
         return out + bias.to(out.dtype)
 
@@ -245,11 +243,11 @@ class GroupedVectorAttention(VectorAttention):
         if grouped_linear:
             self.weight_encoding[0] = GroupedLinear(width, groups)
 
-    def _can_fuse(self) -> bool:
+    def _perceptrons(self) -> list[Any]:
         weigher = (nn.Linear, GroupedLinear), *_PERCEPTRON[1:]
-        encodings = [x for x in (self.linear_p_multiplier, self.linear_p_bias) if x is not None]
-        are_known = [_is_as_built(layers, _PERCEPTRON) for layers in encodings]
-        return all(are_known) and _is_as_built(self.weight_encoding, weigher)
+        encodings = self.linear_p_multiplier, self.linear_p_bias
+        found = [() if x is None else _as_built(x, _PERCEPTRON) for x in encodings]
+        return [*found, _as_built(self.weight_encoding, weigher)]
 
     def _call_layers(
         self, relation: Tensor, values: Tensor, offsets: Tensor, near: Neighborhood
@@ -264,42 +262,32 @@ class GroupedVectorAttention(VectorAttention):
         shares = torch.unflatten(values, 2, (self.groups, values.shape[2] // self.groups))
         return (shares * weights[..., None]).sum(1).flatten(1)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood) -> Tensor:
-        layers: Any = self.weight_encoding
-        first, norm, _, second = layers
-        mix = widened(first.weight)
-        same = torch.eye(self.groups, dtype=mix.dtype, device=mix.device)
-        shares = same.repeat_interleave(self.in_channels // self.groups, 1)
-        mix, shift = (
-            (mix * shares, torch.zeros_like(same[0]))
-            if first.bias is None
-            else (mix, widened(first.bias))
-        )
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, near: Neighborhood, *layers: Any) -> Tensor:
+        multiplier, encoding, (first, norm, _, second) = layers
+        shares = group_matrix(q, self.groups, self.in_channels, self.in_channels // self.groups)
+        if type(first) is GroupedLinear:
+            mix, shift = first.weight * shares, shares.new_zeros(shares.shape[0])
+        else:
+            mix, shift = [in_packs(widened(x), 0) for x in weight_and_bias(first)]
 
         # The first layer is linear, so it can be applied to each term by itself: to q and k once
         # for each point, and to the last layer of d.
         x = narrow = Relation(index_=near.keys)
-        if self.linear_p_bias is not None:
-            x, bias = _encoding(self.linear_p_bias, near, q)
-            narrow, shift = (
-                changed(x, encoder=in_packs(mix, 0) @ x.encoder),
-                shift + (mix * bias).sum(1),
-            )
+        if encoding:
+            x, bias = _encoding(encoding, near, q)
+            narrow, shift = changed(x, encoder=mix @ x.encoder), torch.addmv(shift, mix, bias)
             v = v + bias.to(v.dtype)
         products, per_point = None, mix
-        if self.linear_p_multiplier is not None:
-            factors, factor = _encoding(self.linear_p_multiplier, near, q)
-            products = partials(
-                changed(factors, q=q, k=k, mix=in_packs(mix, 0), form="product"), "edge"
-            )[0]
+        if multiplier:
+            factors, factor = _encoding(multiplier, near, q)
+            products = partials(changed(factors, q=q, k=k, mix=mix, form="product"), "edge")[0]
             per_point = mix * factor
-        per_point, same = in_packs(per_point, 0).T.to(q.dtype), in_packs(same, 0, 1)
-        logits = partials(changed(narrow, q=q @ per_point, k=k @ per_point, mix=same), "edge")[0]
+        same = group_matrix(q, mix.shape[0], mix.shape[0], 1)
+        q, k = apply_linear(q, per_point), apply_linear(k, per_point)
+        logits = partials(changed(narrow, q=q, k=k, mix=same), "edge")[0]
 
-        weights = _weights(
-            logits if products is None else logits + products, shift, norm, second, near
-        )
-        x = changed(
-            x, edge=weights, k=v, mix=in_packs(shares, 0), form="weighted", skips_missing=True
-        )
+        logits = logits if products is None else logits + products
+        shift = shift if shift.shape[0] == self.groups else shift[: self.groups]
+        weights = _weights(logits, shift, norm, second, near)
+        x = changed(x, edge=weights, k=v, mix=shares, form="weighted", skips_missing=True)
         return partials(x, "q")[0]

@@ -10,7 +10,7 @@ from torch_pointattn.ops._arguments import widened
 from torch_pointattn.ops._autograd import Derivatives, gradients_through, is_backward_recorded
 from torch_pointattn.ops._registration import ops, register
 
-fold_norm, _fold_norm_backward = ops._fold_norm.default, ops._fold_norm_backward.default
+_fold_norm_backward = ops._fold_norm_backward.default
 norm_line, norm_line_backward = ops._norm_line.default, ops._norm_line_backward.default
 
 
@@ -68,8 +68,8 @@ def _fake_line(bias: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _blank(gain, 2, (len(gain) + 3) // 4 * 4), _blank(gain, 3, len(gain))
 
 
-register(
-    fold_norm,
+fold_norm = register(
+    ops._fold_norm.default,
     fake=lambda *args: _fake_fold(4, *args),
     derivatives=Derivatives(
         _fold_gradients,

@@ -16,7 +16,9 @@ from torch_pointattn.ops._autograd import Derivatives
 from torch_pointattn.ops._pool import group, ungroup
 from torch_pointattn.ops._registration import ops, register
 
-_partials = ops._relation_partials.default
+# (like, groups, channels, run) gives the ``mix`` of ones at ``[c // run % groups, c]``, in the type
+# of the sums of ``like``. Its rows are padded to a multiple of 4.
+group_matrix = ops._group_matrix.default
 
 
 class Relation(NamedTuple):
@@ -38,20 +40,21 @@ class Relation(NamedTuple):
 
 
 _NAMES = Relation._fields
-_OPERANDS = _NAMES[: _NAMES.index("index_")]
+_PLACES = {name: i for i, name in enumerate(_NAMES)}
+_OPERANDS = _NAMES[: _PLACES["index_"]]
 
 
 def changed(x: Relation, **operands: Any) -> Relation:
     """Do ``_replace``, which the compiler cannot trace."""
     values: list[Any] = [*x]
     for name, value in operands.items():
-        values[_NAMES.index(name)] = value
+        values[_PLACES[name]] = value
     return Relation(*values)
 
 
 def partials(x: Relation, *wanted: str) -> list[Tensor]:
     """Return the derivatives of the form by these operands."""
-    return _partials(*x, [_NAMES.index(name) for name in wanted])
+    return _partials(*x, [_PLACES[name] for name in wanted])
 
 
 def gradients(x: Relation, *names: str) -> dict[str, Tensor]:
@@ -169,8 +172,14 @@ def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> list[Tensor]:
     return [*_curvature(Relation(*args[:-1]), along, [_NAMES[i] for i in args[-1]]).values()]
 
 
-register(
-    _partials,
+_partials = register(
+    ops._relation_partials.default,
     fake=lambda *args: [_blank(Relation(*args[:-1]), _NAMES[i]) for i in args[-1]],
     derivatives=Derivatives(_backward, _jvp, fill_missing=False),
+)
+register(
+    group_matrix,
+    fake=lambda like, groups, channels, _: like.new_empty(
+        (groups + 3) // 4 * 4, channels, dtype=torch.promote_types(like.dtype, torch.float32)
+    ),
 )

@@ -86,10 +86,12 @@ Pair norm_line(const Tensor& bias, const Tensor& gain, const Tensor& shift, cons
 
 Pair norm_line_backward(const Tensor& grad, bool was_measured, const Optional& total,
                         const Tensor& bias, const Tensor& gain, const Tensor& shift,
-                        const Tensor& mean, const Tensor& variance, const Tensor& count,
-                        double eps) {
+                        const Tensor& moments, double eps) {
   const Arguments x("_norm_line_backward", gain);
-  const Line line = x.line(x.norm(shift, mean, variance, count, eps), bias, std::nullopt);
+  const Tensor rows = x.take("moments", moments, {3, x.width()});
+  const auto row = [&](int i) { return strided_view(rows, {x.width()}, {1}, i * x.width()); };
+  const Norm norm = x.norm(shift, row(0), row(1), strided_view(rows, {}, {}, 2 * x.width()), eps);
+  const Line line = x.line(norm, bias, std::nullopt);
   const Tensor given = x.take("grad", grad, {2, x.in_packs()});
   const Optional summed = x.take("total", total, {3, x.width()});
   const Tensor vectors = x.result({3, x.width()}), drift = x.result({2, x.in_packs()});
@@ -112,8 +114,7 @@ const Operator kOperators[] = {
      " Tensor count, float eps, Tensor? sums) -> (Tensor, Tensor)",
      TORCH_BOX(&norm_line)},
     {"_norm_line_backward(Tensor grad, bool was_measured, Tensor? total,"
-     " Tensor bias, Tensor gain, Tensor shift,"
-     " Tensor mean, Tensor variance, Tensor count, float eps) -> (Tensor, Tensor)",
+     " Tensor bias, Tensor gain, Tensor shift, Tensor moments, float eps) -> (Tensor, Tensor)",
      TORCH_BOX(&norm_line_backward)},
 };
 

@@ -4,6 +4,7 @@
 //   slab(view)                      how many tiles' terms of dk to hold at a time, or 0 for atomics
 //   clear(tensor)                   fills it with zeros
 //   add_rows(index, terms, sums)    sums[index[e]] += terms[e], in a fixed order
+//   add_up(first, second)           gives two PartSums their totals, in a fixed order
 #pragma once
 
 #include "attention/vector/sweeps.h"
@@ -51,15 +52,17 @@ View<T> make_view(Device<target>& device, const Params& x) {
     size += int64_t{kArea} * packed_squares<T>(rows) * packed_squares<T>(columns);
     sources[m++] = {tensor ? input_data<A>(*tensor) : nullptr, rows, columns, is_transposed, size};
   }
-  T* const packed = device.template allocate<T>(size);
+  T* const packed = size ? device.template allocate<T>(size) : nullptr;
   for (int m = 0; m < std::ssize(sources); ++m) {
     std::get<0>(list[m]) = {packed + (m ? sources[m - 1].end : 0), sources[m].rows,
                             packed_squares<T>(sources[m].columns)};
   }
-  const int channels = x.channels, line_size = 2 * kSide * packed_squares<T>(channels);
+  const std::optional<Tensor>& line = given[kAffine] ? given[kAffine] : given[kDrift];
+  const int channels = line ? line->size(1) : 0,
+            line_size = 2 * kSide * packed_squares<T>(channels);
   const A* const affine = given[kAffine] ? input_data<A>(*given[kAffine]) : nullptr;
   const A* const drift = given[kDrift] ? input_data<A>(*given[kDrift]) : nullptr;
-  A* const lines = device.template allocate<A>(2 * line_size);
+  A* const lines = line ? device.template allocate<A>(2 * line_size) : nullptr;
   view.affine = affine ? lines : nullptr, view.drift = drift ? lines + line_size : nullptr;
   const IndexView index = view.index;
   const int64_t asserted = target == Target::cuda ? ceil_div(index.size, 8) : 0;
@@ -96,42 +99,27 @@ View<T> make_view(Device<target>& device, const Params& x) {
   return view;
 }
 
-// Sums for each part, which finish() adds up in a fixed order.
-template <typename A, Target target>
-class PartSums {
- public:
-  PartSums(Device<target>& device, const std::optional<Tensor>& out, int64_t parts)
-      : device_(device), out_(out), parts_(parts) {
-    if (!out) return;
-    const int width = out->size(1);
-    table = {device.template allocate<A>(parts * out->numel()), width, width};
-  }
-
-  void finish() {
-    if (!out_) return;
-    constexpr int64_t kTogether = 48;
-    const int64_t size = out_->numel();
-    const A* source = table.data;
-    for (int64_t parts = parts_, fewer = 0; fewer != 1; parts = fewer) {
-      fewer = ceil_div(parts, kTogether);
-      A* const sums =
-          fewer > 1 ? device_.template allocate<A>(fewer * size) : output_data<A>(*out_);
-      const auto add_up = [=] POINTATTN_KERNEL(int64_t i) {
-        A sum = 0;
-        for (int64_t at = i; at < parts * size; at += fewer * size) sum += source[at];
-        sums[i] = sum;
-      };
-      device_.for_each(fewer * size, add_up, kTogether);
-      source = sums;
-    }
-  }
-
+// The sums of each part for a wanted matrix, with padded rows and columns.
+template <typename A>
+struct PartSums {
   Table<A> table;
+  int64_t parts = 0, part_size = 0;
+  A* out = nullptr;
+  int64_t size = 0;  // of `out`
+  int columns = 0;
 
- private:
-  Device<target>& device_;
-  const std::optional<Tensor>& out_;
-  int64_t parts_;
+  PartSums(Arena& arena, const std::optional<Tensor>& wanted, int64_t count, int rows) {
+    if (!wanted) return;
+    out = output_data<A>(*wanted), size = wanted->numel(), columns = wanted->size(1);
+    const int width = ceil_div(columns, 4) * 4;
+    parts = count, part_size = int64_t{rows} * width;
+    table = {arena.allocate<A>(parts * part_size), width, width};
+  }
+
+  // Where element i of `out` lies in the first part.
+  POINTATTN_HOST_DEVICE const A* terms_of(int64_t i) const {
+    return table.at(i / columns, i % columns);
+  }
 };
 
 // The keys of so many points from `first` on, slot after slot.
@@ -190,11 +178,11 @@ void sweep_sums(Runner& runner, const View<T>& view, const std::optional<Tensor>
                 const std::optional<Tensor>& dline, bool is_of_drift) {
   SumSweep<T, form, kWidth> sweep{view, Table<Acc<T>>(dmix), {}, is_of_drift};
   sweep.parts = count_parts_of(runner, sweep);
-  PartSums<Acc<T>, Runner::kOwnTarget> of_mix(runner, dmix, sweep.parts),
-      of_line(runner, dline, sweep.parts * sweep.kLineRows);
+  const PartSums<Acc<T>> of_mix(runner, dmix, sweep.parts, view.groups),
+      of_line(runner, dline, sweep.parts * sweep.kLineRows, 2);
   sweep.dmix = of_mix.table, sweep.dline = of_line.table;
   runner.run(sweep, sweep.parts * sweep.tasks_per_part());
-  of_mix.finish(), of_line.finish();
+  runner.add_up(of_mix, of_line);
 }
 
 template <typename T, Form form, int kWidth, int kUnits, typename Runner>
@@ -206,11 +194,11 @@ void sweep_encoder(Runner& runner, const View<T>& view, const Operands& wanted, 
   }
   sweep.parts = count_parts_of(runner, sweep);
   const int chunks = decltype(sweep)::Channels::number(view.channels);
-  PartSums<Acc<T>, Runner::kOwnTarget> of_hidden(runner, wanted[kHidden], sweep.parts * chunks),
-      of_encoder(runner, wanted[kEncoder], sweep.parts);
+  const PartSums<Acc<T>> of_hidden(runner, wanted[kHidden], sweep.parts * chunks, view.hidden),
+      of_encoder(runner, wanted[kEncoder], sweep.parts, view.channels);
   sweep.dhidden = of_hidden.table, sweep.dencoder = of_encoder.table;
   runner.run(sweep, sweep.parts * sweep.tasks_per_part());
-  of_hidden.finish(), of_encoder.finish();
+  runner.add_up(of_hidden, of_encoder);
 }
 
 template <typename T, Form form, int kWidth, typename Runner>
@@ -266,5 +254,20 @@ void find_partials(const Params& x) {
   if (x.form == Form::weighted) choose_width<T, Form::weighted>(runner, view, x.wanted);
 }
 
+template <typename A, Target target>
+void fill_group_matrix(int64_t groups, int64_t run, const Tensor& out) {
+  A* const values = output_data<A>(out);
+  const int64_t channels = out.size(1);
+  Device<target>(out).for_each(out.numel(), [=] POINTATTN_KERNEL(int64_t i) {
+    values[i] = i % channels / run % groups == i / channels;
+  });
+}
+
 }  // namespace
+
+template <Target target>
+void Kernels<target>::group_matrix(int64_t groups, int64_t run, const Tensor& out) {
+  dispatch_coordinates(out, [&]<typename A>() { fill_group_matrix<A, target>(groups, run, out); });
+}
+
 }  // namespace pointattn::attention::vector

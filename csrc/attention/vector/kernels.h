@@ -24,8 +24,8 @@ namespace pointattn::attention::vector {
 
 enum class Form { relation, product, weighted };
 
-// The kernels get G, C, A and H as multiples of 4. The operands before kMix have the features'
-// type, and the others its accumulation type.
+// The operands before kMix have the features' type, and G, C and A padded to multiples of 4. The
+// others are contiguous, in its accumulation type, and are padded as they are packed.
 enum Operand {
   kEdge,     // (K, N, G)
   kQuery,    // (N, C)
@@ -49,12 +49,15 @@ struct Params {
   std::optional<Tensor> valid;  // (N,) bool
   bool skips_missing;           // whether w is zero at the index -1
   int64_t slots, points;
-  int channels, groups, hidden, axes;
+  int channels, groups, hidden, axes;  // padded
 };
 
 template <Target>
 struct Kernels {
   static void partials(const Params& params);
+
+  // A `mix` of zeros and ones that gives runs of channels to the groups in turn.
+  static void group_matrix(int64_t groups, int64_t run, const Tensor& out);
 };
 
 }  // namespace pointattn::attention::vector

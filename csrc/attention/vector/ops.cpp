@@ -110,21 +110,32 @@ std::vector<Tensor> relation_partials(const Optional& edge, const Optional& q, c
     const Shape shape(sizes[i].begin(), sizes[i].end());
     const Tensor rows = i < kMix ? check.features(kNames[i], *given[i], shape)
                                  : check.table(kNames[i], *given[i], shape);
-    x.given[i] = resized(
-        cast(rows.dim() == 3 ? as_contiguous(rows) : rows, i < kMix ? narrow : wide), padded[i]);
+    x.given[i] =
+        i < kMix ? resized(cast(rows.dim() == 3 ? as_contiguous(rows) : rows, narrow), padded[i])
+                 : cast(rows, wide);
   }
   for (const int64_t i : wanted) {
-    x.wanted[i] = empty(k, padded[i], i >= kMix || (i == kKey && index) ? wide : narrow);
+    x.wanted[i] = i < kMix ? empty(k, padded[i], i == kKey && index ? wide : narrow)
+                           : empty(k, sizes[i], wide);
   }
   on_target([&](auto target) { Kernels<target>::partials(x); });
 
   std::vector<Tensor> results;
   for (const int64_t i : wanted) {
     const ScalarType usual = i < kMix ? k.scalar_type() : wide;
-    results.push_back(
-        cast(resized(*x.wanted[i], sizes[i]), given[i] ? given[i]->scalar_type() : usual));
+    results.push_back(cast(i < kMix ? resized(*x.wanted[i], sizes[i]) : *x.wanted[i],
+                           given[i] ? given[i]->scalar_type() : usual));
   }
   return results;
+}
+
+// Its rows are padded to a multiple of 4, and it has the accumulation type of `like`.
+Tensor group_matrix(const Tensor& like, int64_t groups, int64_t channels, int64_t run) {
+  const Checks check("_group_matrix", "like", like);
+  check.positive("groups", groups), check.count("channels", channels), check.positive("run", run);
+  const Tensor out = empty(like, {ceil_div(groups, 4) * 4, channels}, acc_type(like));
+  on_target([&](auto target) { Kernels<target>::group_matrix(groups, run, out); });
+  return out;
 }
 
 const Operator kOperators[] = {
@@ -132,6 +143,8 @@ const Operator kOperators[] = {
      " Tensor? affine, Tensor? drift, Tensor? hidden, Tensor? encoder, Tensor? index,"
      " Tensor? valid, str form, bool skips_missing, int[] wanted) -> Tensor[]",
      TORCH_BOX(&relation_partials)},
+    {"_group_matrix(Tensor like, int groups, int channels, int run) -> Tensor",
+     TORCH_BOX(&group_matrix)},
 };
 
 }  // namespace

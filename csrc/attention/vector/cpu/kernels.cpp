@@ -7,8 +7,6 @@ namespace pointattn::attention::vector {
 namespace {
 
 struct Runner : Device<kTarget> {
-  static constexpr Target kOwnTarget = kTarget;
-
   using Device::Device;
 
   template <typename Sweep>
@@ -29,6 +27,21 @@ struct Runner : Device<kTarget> {
     char* const bytes = output_data<char>(tensor);
     parallel_for(tensor.numel() * tensor.element_size(), 1,
                  [=](int64_t begin, int64_t end) { std::fill(bytes + begin, bytes + end, 0); });
+  }
+
+  template <typename A>
+  void add_up(const PartSums<A>& first, const PartSums<A>& second) const {
+    for (const PartSums<A>& x : {first, second}) {
+      const auto add_row = [&](int64_t row) {
+        std::vector<double> sums(x.columns);
+        const A* terms = x.terms_of(row * x.columns);
+        for (int64_t part = 0; part < x.parts; ++part, terms += x.part_size) {
+          for (int c = 0; c < x.columns; ++c) sums[c] += terms[c];
+        }
+        std::ranges::copy(sums, x.out + row * x.columns);
+      };
+      if (x.size > 0) for_each(x.size / x.columns, add_row, x.parts * x.columns);
+    }
   }
 
   // Each thread owns every so-manyth run of 16 rows.
@@ -63,5 +76,7 @@ void Kernels<kTarget>::partials(const Params& params) {
   dispatch_coordinates(*params.given[kKey],
                        [&]<typename T>() { find_partials<T, Runner>(params); });
 }
+
+template void Kernels<kTarget>::group_matrix(int64_t, int64_t, const Tensor&);
 
 }  // namespace pointattn::attention::vector

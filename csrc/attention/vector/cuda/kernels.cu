@@ -64,9 +64,48 @@ void add_tensor(const CudaDevice& device, const Tensor& terms, const Tensor& sum
   device.for_each(sums.numel(), [=] __device__(int64_t i) { target[i] += source[i]; });
 }
 
-struct Runner : CudaDevice {
-  static constexpr Target kOwnTarget = Target::cuda;
+// A block takes consecutive elements of one of two matrices. Each gets so many `lanes` of its
+// threads, which take the parts in turn.
+template <typename A>
+struct Adding {
+  static constexpr int kBlock = 1024, kMostLanes = 256, kPartsPerLane = 8;
 
+  PartSums<A> x;
+  int lanes;
+  int64_t blocks;
+
+  explicit Adding(const PartSums<A>& sums)
+      : x(sums),
+        lanes(std::bit_ceil<uint32_t>(std::min<int64_t>(x.parts / kPartsPerLane, kMostLanes))),
+        blocks(ceil_div(x.size, kBlock / lanes)) {}
+
+  __device__ __forceinline__ void add_up(int64_t block, A* shared) const {
+    const int width = kBlock / lanes, lane = threadIdx.x / width;
+    const int64_t i = block * width + threadIdx.x % width;
+    A sum = 0;
+    if (i < x.size) {
+      const A* const terms = x.terms_of(i);
+#pragma unroll 16
+      for (int part = lane; part < x.parts; part += lanes) sum += terms[part * x.part_size];
+    }
+    for (int half = lanes / 2; half > 0; half /= 2) {
+      if (lane >= half && lane < 2 * half) shared[threadIdx.x] = sum;
+      __syncthreads();
+      if (lane < half) sum += shared[threadIdx.x + half * width];
+    }
+    if (lane == 0 && i < x.size) x.out[i] = sum;
+  }
+};
+
+template <typename A>
+__global__ void __launch_bounds__(Adding<A>::kBlock)
+    add_parts_kernel(Adding<A> first, Adding<A> second) {
+  __shared__ A shared[Adding<A>::kBlock];
+  if (blockIdx.x < first.blocks) return first.add_up(blockIdx.x, shared);
+  second.add_up(blockIdx.x - first.blocks, shared);
+}
+
+struct Runner : CudaDevice {
   using CudaDevice::CudaDevice;
 
   template <typename Sweep>
@@ -90,6 +129,12 @@ struct Runner : CudaDevice {
   void clear(const Tensor& tensor) const { launch.zero(tensor); }
 
   template <typename A>
+  void add_up(const PartSums<A>& first, const PartSums<A>& second) const {
+    const Adding<A> a(first), b(second);
+    launch(add_parts_kernel<A>, a.blocks + b.blocks, a.kBlock, 0, a, b);
+  }
+
+  template <typename A>
   void add_rows(const IndexView& index, const Tensor& terms, const Tensor& sums) const {
     const Tensor own = empty(sums, sums.sizes());
     scatter_sum<A, 1>(index, RowTerm<A, 1>{{}, rows_of<A>(terms)}, own, /*sort=*/true);
@@ -103,5 +148,7 @@ template <>
 void Kernels<Target::cuda>::partials(const Params& params) {
   dispatch_floating(*params.given[kKey], [&]<typename T>() { find_partials<T, Runner>(params); });
 }
+
+template void Kernels<Target::cuda>::group_matrix(int64_t, int64_t, const Tensor&);
 
 }  // namespace pointattn::attention::vector
