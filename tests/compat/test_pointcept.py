@@ -16,7 +16,8 @@ from torch.testing import assert_close
 import torch_pointattn as pa
 from tests.compat.test_imports import python, run, write  # noqa: F401
 from tests.helpers.small_pointcept import FILES
-from torch_pointattn.compat.pointcept import _known, _recognition, _report, fingerprint, plug_into
+from torch_pointattn.compat.pointcept import _known, _recognition, _report, plug_into
+from torch_pointattn.compat.pointcept._recognition import fingerprint
 
 CONFIG = dict(type="PT-v3m2", order=("z", "hilbert"), stride=(2, 2), drop_path=0.0)
 CONFIG |= dict(enc_depths=(1, 2, 1), enc_channels=(8, 16, 16), enc_num_head=(1, 2, 2))
@@ -285,7 +286,7 @@ TRAIN = """
 
     if __name__ == "__main__":
         plug_in = sys.modules["torch_pointattn.compat.pointcept"]
-        plug_in._known.FINGERPRINTS["CenterShift"] = plug_in.fingerprint(Shift)
+        plug_in._known.FINGERPRINTS["CenterShift"] = plug_in._recognition.fingerprint(Shift)
         shift = TRANSFORMS.build(dict(type="CenterShift"))
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(pool.apply(shift, [dict(coord=numpy.ones((1, 3)))])["coord"])

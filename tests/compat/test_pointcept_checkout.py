@@ -7,7 +7,8 @@ import copy
 import os
 import random
 import sys
-from contextlib import contextmanager
+import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,8 @@ import torch
 from torch.testing import assert_close
 
 import torch_pointattn as pa
-from torch_pointattn.compat.pointcept import _backbones, _known, _transforms, fingerprint
+from torch_pointattn.compat.pointcept import _backbones, _fragments, _known, _transforms
+from torch_pointattn.compat.pointcept._recognition import fingerprint
 from torch_pointattn.compat.pointcept._takeover import Takeover
 
 CHECKOUT = os.environ.get("TORCH_POINTATTN_POINTCEPT")
@@ -34,11 +36,14 @@ def registries(folder):
 
     open_checkout(folder, "plug-in", with_peft=all(map(find_spec, ("peft", "transformers"))))
     import pointcept.engines.train  # noqa: F401
-    from pointcept.datasets.transform import TRANSFORMS
+    from pointcept.datasets import DefaultDataset
+    from pointcept.datasets.transform import TRANSFORMS, Compose
+    from pointcept.engines.test import TESTERS
     from pointcept.models.builder import MODELS
     from pointcept.models.losses.builder import LOSSES
 
-    return MODELS.module_dict | LOSSES.module_dict | TRANSFORMS.module_dict
+    found = dict(DefaultDataset=DefaultDataset, Compose=Compose) | TESTERS.module_dict
+    return found | MODELS.module_dict | LOSSES.module_dict | TRANSFORMS.module_dict
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -426,6 +431,39 @@ def test_transforms(transform, variant):
 def test_stock_pipelines(name):
     data = config(name).data.train
     compare_pipelines(data.get("datasets", [data])[0]["transform"], scene(), range(4))
+
+
+@pytest.mark.parametrize(
+    "name", ["scannet/semseg-pt-v3m1-0-base", "sonata/semseg-sonata-v1m1-0c-scannet-ft"]
+)
+def test_the_tester_gives_its_model_the_same_fragments(name, device, tmp_path):
+    from pointcept.engines.test import TESTERS
+
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the tester would use the GPU")
+    (folder := tmp_path / "val" / "scene").mkdir(parents=True)
+    sample = scene()
+    for key in ("coord", "color", "normal", "segment"):
+        np.save(folder / key.replace("segment", "segment20"), sample[key])
+    settings, given, predictions = config(name), [], []
+    settings.data.test.data_root, settings.batch_size_test_per_gpu = str(tmp_path), 1
+
+    class Model(torch.nn.Module):
+        def forward(self, batch):
+            given[-1].append(dict(batch))
+            return dict(seg_logits=batch["feat"][:, -6:] + batch["coord"].repeat(1, 2))
+
+    settings.data.num_classes = 6
+    for way in (without_plug_in, nullcontext):
+        settings.save_path = tempfile.mkdtemp(dir=tmp_path)
+        seed(0), given.append([])
+        with way():
+            tester = TESTERS.build(dict(type="SemSegTester", cfg=settings, model=Model()))
+        tester.test()
+        predictions.append(np.load(Path(settings.save_path, "result", "scene_pred.npy")))
+    assert isinstance(tester.test_loader.dataset[0]["fragment_list"], _fragments.Fragments)
+    assert len(given[0]) > 13
+    assert_same(*given), assert_same(*predictions)
 
 
 if __name__ == "__main__":

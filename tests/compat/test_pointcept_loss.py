@@ -1,10 +1,12 @@
-"""``lovasz_softmax`` against the definition of the Lovász extension."""
+"""``lovasz_softmax`` against the definition of its extension, and the plug-in's cross-entropy."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torch_pointattn as pa
+from torch_pointattn.compat.pointcept._loss import CrossEntropyLoss
+from torch_pointattn.compat.pointcept._takeover import take_over
 
 
 def by_definition(logits, labels):
@@ -87,3 +89,33 @@ def test_no_wait(cuda):
 def test_bad_inputs(logits, labels, message):
     with pytest.raises(RuntimeError, match=f"lovasz_softmax: {message}"):
         pa.lovasz_softmax(logits, torch.tensor(labels))
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.loss, self.loss_weight = torch.nn.CrossEntropyLoss(ignore_index=-1, **options), 0.5
+
+    def forward(self, pred, target):
+        return self.loss(pred, target) * self.loss_weight
+
+
+@pytest.mark.parametrize("labels", ["some ignored", "all ignored"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(label_smoothing=0.1), dict(reduction="sum"), dict(weight=torch.arange(5.0))],
+    ids=str,
+)
+def test_cross_entropy_is_pytorchs(options, labels, device):
+    logits, target = inputs(300, 5, device)
+    target, results = target if labels == "some ignored" else target.clamp(max=-1), []
+    for loss in (take_over(Weighted(**options), CrossEntropyLoss), Weighted(**options)):
+        value = loss.to(device)(logits.float(), target)
+        results.append((value, *torch.autograd.grad(value, logits)))
+    assert_close(*results, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+def test_cross_entropy_of_many_half_logits(device):
+    logits, target = inputs(70_000, 5, device)
+    ours = take_over(Weighted(), CrossEntropyLoss)(logits.half(), target)
+    assert_close(ours, Weighted()(logits, target).half())

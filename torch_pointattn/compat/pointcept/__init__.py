@@ -4,27 +4,27 @@ Pointcept builds all that a config names through ``Registry.build``. It goes on 
 it has built from unedited code is then taken over: it keeps its class as a base, and all its state.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import wraps
 from typing import Any
 
 from torch import nn
 
 from torch_pointattn.compat.pointcept import _backbones, _known, _report
-from torch_pointattn.compat.pointcept._loss import LovaszLoss
+from torch_pointattn.compat.pointcept._fragments import cut_on_device
+from torch_pointattn.compat.pointcept._loss import LOSSES
 from torch_pointattn.compat.pointcept._optimizer import fused
-from torch_pointattn.compat.pointcept._recognition import fingerprint
+from torch_pointattn.compat.pointcept._recognition import is_known
 from torch_pointattn.compat.pointcept._takeover import UnservedError, take_over
 from torch_pointattn.compat.pointcept._transforms import TRANSFORMS
 
 
-def _recognised(built: Any, name: str) -> str:
+def _recognised(built: Any, name: str, served: Container[str]) -> str:
     """Return our name for the code that something was built from."""
-    if name not in _known.FINGERPRINTS:
+    if name not in served:
         raise UnservedError(_report.NO_VERSION)
-    found = fingerprint(type(built))
     for known in (name, f"{name}-v1.5.1"):
-        if found in _known.FINGERPRINTS.get(known, "").split():
+        if is_known(type(built), known):
             return known
     raise UnservedError(f"its code, or code that it uses, is not that of {_known.VERSIONS}")
 
@@ -32,7 +32,7 @@ def _recognised(built: Any, name: str) -> str:
 def _model(built: Any, name: str, config: Mapping[str, Any]) -> Any:
     backbones = [x for x in built.modules() if isinstance(x, _backbones.VoxelBackbone)]
     try:
-        known = _recognised(built, name.removesuffix("-v1.5.1"))
+        known = _recognised(built, name.removesuffix("-v1.5.1"), _known.FINGERPRINTS)
     except UnservedError:
         for backbone in backbones:
             backbone.has_known_caller = False
@@ -45,14 +45,22 @@ def _model(built: Any, name: str, config: Mapping[str, Any]) -> Any:
 
 
 def _loss(built: Any, name: str, config: Mapping[str, Any]) -> Any:
-    _recognised(built, name)
-    if obstacle := LovaszLoss.obstacle(built):
+    ours = LOSSES[_recognised(built, name, LOSSES)]
+    if obstacle := ours.obstacle(built):
         raise UnservedError(obstacle)
-    return take_over(built, LovaszLoss)
+    return take_over(built, ours)
 
 
 def _transform(built: Any, name: str, config: Mapping[str, Any]) -> Any:
-    return take_over(built, TRANSFORMS[_recognised(built, name)])
+    return take_over(built, TRANSFORMS[_recognised(built, name, TRANSFORMS)])
+
+
+def _tester(built: Any, name: str, config: Mapping[str, Any]) -> Any:
+    _recognised(built, name, ["SemSegTester"])
+    if config.get("test_loader") is not None:
+        raise UnservedError("it was given a loader, which others may use too")
+    cut_on_device(built)
+    return built
 
 
 _REGISTRIES: dict[str, Callable[[Any, str, Mapping[str, Any]], Any]] = {
@@ -60,6 +68,7 @@ _REGISTRIES: dict[str, Callable[[Any, str, Mapping[str, Any]], Any]] = {
     "losses": _loss,
     "transforms": _transform,
     "optimizers": fused,
+    "testers": _tester,
 }
 
 
@@ -93,9 +102,11 @@ def plug_into(registry_type: Any) -> None:
         if cfg["type"] == _backbones.RELEASED:
             asked = {**cfg, "type": "PT-v3m1"}
         built = theirs(self, asked, *args, **options)
+        if self.name in _REGISTRIES:
+            built = _replaced(built, self.name, config)
         if self.name in ("trainers", "testers"):
             _report.show()
-        return _replaced(built, self.name, config) if self.name in _REGISTRIES else built
+        return built
 
     vars(build)["is_plugged_in"] = True
     registry_type.build = build

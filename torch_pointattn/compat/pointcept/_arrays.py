@@ -1,6 +1,5 @@
 """NumPy on (N, 3) arrays. It is ten times as fast down a column as across the short rows."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch.nn.functional import grid_sample
 # The keys that Pointcept takes to have a row for each point, unless a sample says otherwise.
 _PER_POINT = "coord", "color", "normal", "superpoint", "strength", "segment", "instance"
 _ROWS_AT_ONCE = 8192  # Their temporary arrays stay in the cache.
+_SIDE_BY_SIDE = 512
 
 # Once glibc has seen a block this large freed, it reuses the memory of a sample's arrays. Until
 # then it hands them back to the system, and their page faults cost a fifth of the loader's time.
@@ -22,8 +22,17 @@ def is_usual(x: Any) -> bool:
     return is_array and x.ndim == 2 and x.shape[0] > 0 and x.shape[1] == 3
 
 
+def _widened(x: Any) -> tuple[Any, Any]:
+    """Return a view with many rows side by side in each, for vector instructions, and the rest."""
+    rows = len(x) // _SIDE_BY_SIDE * _SIDE_BY_SIDE if x.flags.c_contiguous else 0
+    return x[:rows].reshape(-1, 3 * _SIDE_BY_SIDE), x[rows:]
+
+
 def bounds(x: Any) -> tuple[Any, Any]:
     """Return the lowest and the highest value of each column."""
+    wide, rest = _widened(x)
+    if len(wide):
+        x = np.concatenate([wide.min(0).reshape(-1, 3), wide.max(0).reshape(-1, 3), rest])
     return np.array([column.min() for column in x.T]), np.array([column.max() for column in x.T])
 
 
@@ -38,7 +47,9 @@ def fnv_hash(voxels: Any) -> Any:
 
 def shift(x: Any, amounts: Any) -> None:
     """Add a number to each column, in place."""
-    for column, amount in zip(x.T, np.broadcast_to(amounts, 3)[:, None], strict=True):
+    (wide, rest), amounts = _widened(x), np.broadcast_to(amounts, 3)
+    wide += np.tile(amounts, _SIDE_BY_SIDE)
+    for column, amount in zip(rest.T, amounts[:, None], strict=True):
         column += amount
 
 
@@ -79,10 +90,14 @@ def rows_of(x: Any, index: Any) -> Any:
     return x.take(index, 0)
 
 
+def keys_of_rows(sample: dict[str, Any]) -> list[str]:
+    """Return the keys of all that the sample has for each point."""
+    return [key for key in sample.setdefault("index_valid_keys", [*_PER_POINT]) if key in sample]
+
+
 def selected(sample: dict[str, Any], index: Any) -> dict[str, Any]:
     """Return these rows of all that the sample has for each point."""
-    keys: Sequence[str] = sample.setdefault("index_valid_keys", [*_PER_POINT])
-    return {key: rows_of(sample[key], index) for key in keys if key in sample}
+    return {key: rows_of(sample[key], index) for key in keys_of_rows(sample)}
 
 
 def blurred(field: Any) -> Any:

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_pointattn.compat.pointcept import _known
+
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 _REGISTRY = "pointcept.utils.registry"  # It only builds things, and we have changed it ourselves.
 
@@ -140,3 +142,9 @@ def code_of(kind: type) -> dict[tuple[str, str], str]:
 def fingerprint(kind: type) -> str:
     """Return a digest of the code that a class runs."""
     return hashlib.sha256(ascii(sorted(code_of(kind).items())).encode()).hexdigest()[:12]
+
+
+def is_known(kind: type, name: str | None = None) -> bool:
+    """Tell whether a class is an unedited version of Pointcept's of this name, or of its own."""
+    known = _known.FINGERPRINTS.get(name or kind.__name__, "").split()
+    return bool(known) and fingerprint(kind) in known

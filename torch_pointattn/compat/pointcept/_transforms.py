@@ -36,12 +36,16 @@ class _Transform(Takeover):
     _unserved: tuple[str, ...] = ()  # keys that need Pointcept's own method
 
     def __call__(self, data_dict: Sample) -> Any:
-        if self._serves(data_dict) and not any(key in data_dict for key in self._unserved):
+        if self.serves(data_dict):
             result = self._apply(data_dict, data_dict[self._array])
             return data_dict if result is None else result
         return super().__call__(data_dict)  # type: ignore[misc]
 
-    def _serves(self, sample: Sample) -> bool:
+    def serves(self, sample: Sample) -> bool:
+        """Tell whether our code runs for this sample."""
+        return self._fits(sample) and not any(key in sample for key in self._unserved)
+
+    def _fits(self, sample: Sample) -> bool:
         return is_usual(sample.get(self._array))
 
     def _apply(self, sample: Sample, array: Any) -> Any:
@@ -50,7 +54,7 @@ class _Transform(Takeover):
 
 
 class Collect(_Transform):
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         """Some versions first write an ``offset`` into the sample, which only this could read."""
         return "coord" in sample and "offset" not in self.keys
 
@@ -81,7 +85,7 @@ class RandomDropout(_Transform):
 
 
 class RandomRotate(_Transform):
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         return is_usual(sample.get("coord")) and self.axis in ("x", "y", "z")
 
     def _half_turns(self: Any) -> float:
@@ -165,28 +169,34 @@ class GridSample(_Transform):
 
     _unserved = ("frame_pcd_offset",)
 
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         return is_usual(sample.get("coord")) and not self.return_displacement
 
-    def _apply(self: Any, sample: Sample, xyz: Any) -> Any:
-        size = np.array(self.grid_size)
-        voxels = xyz / size
+    def is_plain_test(self: Any) -> bool:
+        """Tell whether it makes test fragments, and adds no more to them than their voxels."""
+        extras = self.return_inverse or self.return_min_coord or self.return_displacement
+        return self.mode == "test" and not extras
+
+    def sorted_by_voxel(self: Any, xyz: Any) -> tuple[Any, ...]:
+        """Return the voxels, their origin, the points' order, and its runs' starts and lengths."""
+        voxels = xyz / np.array(self.grid_size)
         voxels = np.floor(voxels, out=voxels).astype(np.int64)
         lowest = bounds(voxels)[0]
         shift(voxels, -lowest)
         keys = fnv_hash(voxels) if self.hash is self.fnv_hash_vec else self.hash(voxels)
         order = np.argsort(keys)
         keys = keys.take(order)
-        is_first = np.concatenate([[True], keys[1:] != keys[:-1]])
-        starts = np.flatnonzero(is_first)
-        counts = np.diff(starts, append=len(keys))
+        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+        return voxels, lowest, order, starts, np.diff(starts, append=len(keys))
 
+    def _apply(self: Any, sample: Sample, xyz: Any) -> Any:
+        voxels, lowest, order, starts, counts = self.sorted_by_voxel(xyz)
         extras: Sample = {}
         if self.return_inverse:
             extras["inverse"] = np.empty_like(order)
-            extras["inverse"][order] = is_first.cumsum() - 1
+            extras["inverse"][order] = np.arange(len(counts)).repeat(counts)
         if self.return_min_coord:
-            extras["min_coord"] = (lowest * size)[None]
+            extras["min_coord"] = (lowest * np.array(self.grid_size))[None]
 
         def thinned(target: Sample, index: Any) -> Sample:
             target.update(selected(sample, index))
@@ -211,7 +221,7 @@ class GridSample(_Transform):
 
 
 class SphereCrop(_Transform):
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         return is_usual(sample.get("coord")) and self.mode in ("random", "center")
 
     def _apply(self: Any, sample: Sample, xyz: Any) -> None:
@@ -263,7 +273,7 @@ class MultiViewGenerator(_Transform):
                 view[key] = rows_of(value, view["index"])
         return view
 
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         is_plain = not self.shared_global_view and not getattr(self, "if_frame_selected", False)
         is_special = any(x in self.static_view_keys or "offset" in x for x in self.view_keys)
         return is_usual(sample.get("coord")) and is_plain and not is_special
@@ -296,7 +306,7 @@ class MultiViewGenerator(_Transform):
 class InstanceParser(_Transform):
     """One sort of the points takes the place of a pass over them for each instance."""
 
-    def _serves(self: Any, sample: Sample) -> bool:
+    def _fits(self: Any, sample: Sample) -> bool:
         labels = (sample.get(key) for key in ("segment", "instance"))
         are_usual = all(type(x) is np.ndarray and x.ndim == 1 for x in labels)
         return is_usual(sample.get("coord")) and are_usual and self.instance_ignore_index < 0
