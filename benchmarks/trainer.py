@@ -25,12 +25,14 @@ def _measure(config: str, way: str, scenes: str, options: Sequence[str], setup: 
 def _both_ways(
     name: str, config: str, write: Callable[[Path, Path], None], setup: Setup, *options: str
 ) -> Iterator[Job]:
+    """The plug-in is quick enough to train from a second seed, which shows the noise in mIoU."""
     scenes = tempfile.TemporaryDirectory()  # The jobs keep it alive.
     write_once = cache(partial(write, setup.data, Path(scenes.name)))
 
     def measure(way: str) -> Row:
         write_once()
-        return _measure(config, way, scenes.name, options, setup)
+        seeds = f"--seeds={2 if way == 'plug-in' else 1}"
+        return _measure(config, way, scenes.name, [*options, seeds], setup)
 
     for way in ("plug-in", "spconv") if setup.with_peers else ("plug-in",):
         yield Job(f"{name}, {way}", partial(measure, way))
