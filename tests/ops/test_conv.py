@@ -15,6 +15,8 @@ import torch_pointattn as pa
 from benchmarks.scans import scan_voxels
 from tests.helpers.assertions import check
 from tests.helpers.samples import DTYPES, SAMPLES, assert_matches, raises, samples
+from torch_pointattn.ops._conv import _weight_grad
+from torch_pointattn.ops._kernel_map import tensors_of
 from torch_pointattn.testing.compare import identical, output_and_gradients, place
 
 RECORDING = dict(np.load(Path(__file__).parents[1] / "data" / "models_golden.npz"))
@@ -328,3 +330,18 @@ def test_saved_map_opens(device):
 def test_layer_refuses_another_map(layer, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         layer(torch.ones(3, 2), pa.submanifold_map(along_x([0, 1], "cpu"), 3))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [300, 5000])
+@pytest.mark.parametrize("channels", [(2, 3), (6, 33), (64, 64), (8, 130), (128, 128)], ids=str)
+def test_bias_gets_the_sum_of_the_rows_beside_the_weights_gradient(channels, rows, dtype, device):
+    torch.manual_seed(0)
+    layer = pa.nn.SubmanifoldConv(*channels, (3, 1, 1)).to(device, dtype)
+    kernel_map = layer.map(torch.randint(20, (rows, 3), device=device))
+    x = torch.randn(rows, channels[0]).to(device, dtype)
+    out = layer(x, kernel_map)
+    grad = torch.randint_like(out, -2, 3)
+    alone = _weight_grad(grad, x, *tensors_of(kernel_map), False, False)
+    actual = torch.autograd.grad(out, [layer.weight, layer.bias], grad)
+    assert identical(actual, (alone, grad.double().sum(0).to(dtype)))

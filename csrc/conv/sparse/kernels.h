@@ -75,9 +75,10 @@ template <Target>
 struct Kernels {
   static void gather(const Gather& gather);
 
-  // out[:, t] = the sum over p of the outer product of grad[order[p]] and x[neighbors[t, p]]
+  // out[:, t] = the sum over p of the outer product of grad[order[p]] and x[neighbors[t, p]].
+  // `dbias` has the type of `out`, and gets the sum of the rows of grad, which is not empty then.
   static void weight_grad(const Table& table, const Tensor& grad, const Tensor& x,
-                          const Tensor& out);
+                          const Tensor& out, const std::optional<Tensor>& dbias);
 };
 
 }  // namespace pointattn::conv::sparse

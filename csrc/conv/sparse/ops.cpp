@@ -117,19 +117,14 @@ Tensor of_input(const Checks& check, const Map& map, const Tensor& grad, Tensor 
   return run(map.backward(grad, weight, empty(grad, {map.of_x().size, weight.size(4)})));
 }
 
-Tensor of_weight(const Checks& check, const Map& map, const Tensor& grad, Tensor x, bool widened) {
+Tensor of_weight(const Checks& check, const Map& map, const Tensor& grad, Tensor x, bool widened,
+                 const Optional& dbias = {}) {
   x = checked_rows(check, "x", x, map.of_x());
   const Tensor out = map.empty_weight(grad, x, widened ? acc_type(x) : x.scalar_type());
   if (out.numel() > 0) {
-    on_target([&](auto target) { Kernels<target>::weight_grad(map.of_out(), grad, x, out); });
+    on_target(
+        [&](auto target) { Kernels<target>::weight_grad(map.of_out(), grad, x, out, dbias); });
   }
-  return out;
-}
-
-Tensor of_bias(const Tensor& grad, bool widened) {
-  Tensor out = empty(grad, {grad.size(1)}, widened ? acc_type(grad) : grad.scalar_type());
-  if (grad.numel() == 0) return torch::stable::zero_(out);
-  block::dense::sum_columns(grad, out);
   return out;
 }
 
@@ -170,8 +165,22 @@ std::vector<Tensor> all_grads(Tensor grad, int64_t wanted, Optional skip, Tensor
   const auto is_wide = [&](const Tensor& own) { return own.scalar_type() != grad.scalar_type(); };
   std::vector<Tensor> grads;
   if (wanted & 1) grads.push_back(with_skip(check, of_input(check, map, rows, weight), skip));
-  if (wanted & 2) grads.push_back(of_weight(check, map, rows, x, is_wide(weight)));
-  if (wanted & 4) grads.push_back(of_bias(rows, is_wide(*bias)));
+  Optional dbias;
+  if (wanted & 4)
+    dbias = empty(rows, {rows.size(1)}, is_wide(*bias) ? acc_type(rows) : rows.scalar_type());
+  const bool is_joined = wanted & 2 && dbias && is_wide(weight) == is_wide(*bias) &&
+                         rows.numel() > 0 && row_size(x) > 0;
+  if (wanted & 2) {
+    grads.push_back(
+        of_weight(check, map, rows, x, is_wide(weight), is_joined ? dbias : std::nullopt));
+  }
+  if (!dbias) return grads;
+  if (rows.numel() == 0) {
+    torch::stable::zero_(*dbias);
+  } else if (!is_joined) {
+    block::dense::sum_columns(rows, *dbias);
+  }
+  grads.push_back(*dbias);
   return grads;
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "block/dense/steps.h"
 #include "core/parallel.h"
 #include "primitives/cpu/simd.h"
 
@@ -262,8 +263,9 @@ void Kernels<target>::gather(const Gather& gather) {
 
 template <Target target>
 void Kernels<target>::weight_grad(const Table& table, const Tensor& grad, const Tensor& x,
-                                  const Tensor& out) {
+                                  const Tensor& out, const std::optional<Tensor>& dbias) {
   dispatch_floating(x, [&]<typename T>() { sum_outer_products<T>(table, grad, x, out); });
+  if (dbias) block::dense::sum_columns(grad, *dbias);
 }
 
 template struct Kernels<kTarget>;

@@ -1,6 +1,8 @@
 // The passes before and after the products.
 // Thread: a few neighbouring channels of one row.
 // Writes: each has one owner, who adds in a fixed order.
+#include <numeric>
+
 #include "conv/sparse/cuda/rows.cuh"
 
 namespace pointattn::conv::sparse {
@@ -38,16 +40,18 @@ __global__ void copy_rows_kernel(Rows<T> x, int64_t rows, int width, int units, 
 }
 
 template <typename T, int V>
-__global__ void add_split_sums_kernel(const Acc<T>* parts, int count, int64_t size, Scalars<T> bias,
-                                      int width, T* out) {
+__global__ void add_split_sums_kernel(const Acc<T>* parts, int count, int64_t stride, int64_t size,
+                                      Scalars<T> bias, int width, T* out, int64_t out_size,
+                                      T* rest) {
   const int64_t first = global_thread() * V;
   if (first >= size) return;
   Pack<Acc<T>, V> sum = {};
 #pragma unroll
   for (int i = 0; i < V && bias; ++i) sum[i] = bias[first % width + i];
 #pragma unroll 8
-  for (int part = 0; part < count; ++part) sum = sum + load<V>(parts + part * size + first);
-  *reinterpret_cast<Pack<T, V>*>(out + first) = convert<T>(sum);
+  for (int part = 0; part < count; ++part) sum = sum + load<V>(parts + part * stride + first);
+  T* const target = first < out_size ? out + first : rest + (first - out_size);
+  *reinterpret_cast<Pack<T, V>*>(target) = convert<T>(sum);
 }
 
 template <typename T>
@@ -104,15 +108,15 @@ Aligned with_copies_added(const Launcher& launch, const Tensor& x, const Repeats
 }
 
 void add_parts(const Launcher& launch, const Tensor& parts, const std::optional<Tensor>& bias,
-               const Tensor& out) {
+               const Tensor& out, const std::optional<Tensor>& rest) {
   dispatch_floating(out, [&]<typename T>() {
-    const int64_t width = out.size(out.dim() - 1);
+    const int64_t width = out.size(out.dim() - 1), size = out.numel() + (rest ? rest->numel() : 0);
     const auto run = [&]<int V>() {
-      launch(add_split_sums_kernel<T, V>, ceil_div(out.numel() / V, kThreads / 2), kThreads / 2, 0,
-             input_data<Acc<T>>(parts), parts.size(0), out.numel(), Scalars<T>(bias), width,
-             output_data<T>(out));
+      launch(add_split_sums_kernel<T, V>, ceil_div(size / V, kThreads / 2), kThreads / 2, 0,
+             input_data<Acc<T>>(parts), parts.size(0), parts.stride(0), size, Scalars<T>(bias),
+             width, output_data<T>(out), out.numel(), rest ? output_data<T>(*rest) : nullptr);
     };
-    dispatch_width<kSumWidth<T>>(run, width);
+    dispatch_width<kSumWidth<T>>(run, std::gcd(width, size));
   });
 }
 

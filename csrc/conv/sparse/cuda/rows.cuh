@@ -18,8 +18,9 @@ Aligned aligned(const Launcher& launch, const Tensor& x);
 // no copies at all, the result stays unwritten.
 Aligned with_copies_added(const Launcher& launch, const Tensor& x, const Repeats& repeats);
 
-// out = bias + the sum of `parts` over its first axis, which has the accumulation type.
+// out = bias + the sum of `parts` over its first axis, which has the accumulation type. `rest`
+// gets the sums that follow those in a part.
 void add_parts(const Launcher& launch, const Tensor& parts, const std::optional<Tensor>& bias,
-               const Tensor& out);
+               const Tensor& out, const std::optional<Tensor>& rest = std::nullopt);
 
 }  // namespace pointattn::conv::sparse

@@ -1,6 +1,7 @@
 // The weight's gradient: for each tap, a product of grad and x that sums over that tap's pairs.
 // Block:  one tap, a square of output and input channels, and a share of the positions. It lists
-//         the pairs among those, so that absent taps cost no work.
+//         the pairs among those, so that absent taps cost no work. For the bias, the first
+//         blocks instead add up a share of the rows of grad, over a square's channels.
 // Thread: it copies one unit of some pairs of each stage; square_sums.cuh has its sums.
 // Shared: the list, and a ring of the next pairs' rows.
 // Writes: each block has its own sums, which a last kernel adds in order. Results repeat bit for
@@ -29,7 +30,9 @@ struct WeightGradView {
   Units grad, x;
   int height, width;  // the channels of grad and of x
   int tiles_across, tiles, splits;
-  void* out;  // (splits, height, taps, width)
+  int bias_blocks;
+  void *out, *dbias;   // (height, taps, width) and (height,), for each split
+  int64_t split_size;  // from one split's sums to the next
   bool is_widened;
 };
 
@@ -55,13 +58,13 @@ class Square {
   }
 
   __device__ __forceinline__ void store() const {
-    const int64_t first_line = int64_t{split()} * view_.height * view_.table.taps + tap();
+    const int64_t first = split() * view_.split_size + int64_t{tap()} * view_.width;
 #pragma unroll
     for (int i = 0; i < Sums::kDown * 2; ++i) {
       const int m = i / 2, row = top() + Sums::top(m) + row_of(i % 2 * 2);
       if (row >= view_.height) continue;
       const auto store_row = [&](auto* out) {
-        out += (first_line + int64_t{row} * view_.table.taps) * view_.width;
+        out += first + int64_t{row} * view_.table.taps * view_.width;
 #pragma unroll
         for (int j = 0; j < Sums::kAcross * 2; ++j) {
           const int n = j / 2, e = j % 2 * 4 + i % 2 * 2;
@@ -78,13 +81,14 @@ class Square {
   }
 
  private:
-  __device__ int top() const { return blockIdx.x % view_.tiles / view_.tiles_across * kSide; }
-  __device__ int left() const { return blockIdx.x % view_.tiles_across * kSide; }
-  __device__ int split() const { return blockIdx.x / view_.tiles % view_.splits; }
+  __device__ unsigned block() const { return blockIdx.x - view_.bias_blocks; }
+  __device__ int top() const { return block() % view_.tiles / view_.tiles_across * kSide; }
+  __device__ int left() const { return block() % view_.tiles_across * kSide; }
+  __device__ int split() const { return block() / view_.tiles % view_.splits; }
 
   // Taps near the centre have the most pairs, so they start first.
   __device__ int tap() const {
-    const int rank = blockIdx.x / (view_.tiles * view_.splits);
+    const int rank = block() / (view_.tiles * view_.splits);
     return view_.table.taps / 2 + (rank % 2 ? -(rank + 1) / 2 : rank / 2);
   }
 
@@ -166,6 +170,35 @@ class Square {
   Sums sums_;
 };
 
+// A thread adds one unit of every so-manyth row.
+template <typename T, int kSide>
+__device__ __forceinline__ void sum_rows(const WeightGradView& view) {
+  using Sums = Pack<Acc<T>, kUnit<T>>;
+  constexpr int kUnits = kSide / kUnit<T>, kAtOnce = kBlockThreads / kUnits;
+  const int split = blockIdx.x % view.splits, first_unit = blockIdx.x / view.splits * kUnits;
+  const int unit = first_unit + threadIdx.x % kUnits;
+  const Units::Column column = view.grad.column(unit);
+  const int64_t rows = unit < view.grad.count ? view.grad.rows : 0;
+  Sums sums = {};
+#pragma unroll 8
+  for (int64_t row = split * kAtOnce + threadIdx.x / kUnits; row < rows;
+       row += view.splits * kAtOnce) {
+    sums = sums + widen(same_bits<Pack<T, kUnit<T>>>(__ldg(column[row])));
+  }
+  auto& shared = aligned_shared<std::array<Sums, kBlockThreads>>();
+  shared[threadIdx.x] = sums;
+  __syncthreads();
+  const int channel = first_unit * kUnit<T> + threadIdx.x;
+  if (threadIdx.x >= kSide || channel >= view.height) return;
+  Acc<T> total = 0;
+  for (int i = threadIdx.x / kUnit<T>; i < kBlockThreads; i += kUnits) {
+    total += shared[i][threadIdx.x % kUnit<T>];
+  }
+  Scalars<T> out;
+  out.data = view.dbias, out.widened = view.is_widened;
+  out.set(split * view.split_size + channel, total);
+}
+
 // As many as leave registers for the sums.
 template <typename T, int kSide>
 constexpr int kBlocksPerSm = kSide * sizeof(T) <= 128             ? 5
@@ -175,14 +208,15 @@ constexpr int kBlocksPerSm = kSide * sizeof(T) <= 128             ? 5
 template <typename T, int kSide>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm<T, kSide>)
     outer_products_kernel(const __grid_constant__ WeightGradView view) {
+  if (blockIdx.x < view.bias_blocks) return sum_rows<T, kSide>(view);
   Square<T, kSide> square(view);
   square.add_all();
   square.store();
 }
 
 template <typename T, int kSide>
-void launch_weight_grad(const Table& table, const Tensor& grad, const Tensor& x,
-                        const Tensor& out) {
+void launch_weight_grad(const Table& table, const Tensor& grad, const Tensor& x, const Tensor& out,
+                        const std::optional<Tensor>& dbias) {
   const Launcher launch(x);
   const Aligned left = aligned(launch, grad), right = aligned(launch, x);
   const int height = grad.size(1), width = x.size(1);
@@ -196,19 +230,24 @@ void launch_weight_grad(const Table& table, const Tensor& grad, const Tensor& x,
   const int64_t resident = launch.resident_blocks(kernel, kBlockThreads, bytes);
   const int64_t wanted = kSide > 32 ? resident * 3 / 2 : resident * 2;
   const int splits = std::max<int64_t>(std::min<int64_t>(wanted / unsplit, table.size / kScan), 1);
-  const Tensor sums = splits > 1 ? empty(x, {splits, out.numel()}, acc_type(x)) : out;
+  const int64_t split_size = out.numel() + (dbias ? ceil_div(height, 4) * 4 : 0);  // whole packs
+  const Tensor sums = splits > 1 ? empty(x, {splits, split_size}, acc_type(x)) : out;
   const bool is_widened = sums.element_size() != sizeof(T);
-  launch(kernel, unsplit * splits, kBlockThreads, bytes,
+  const int bias_blocks = dbias ? ceil_div(height, kSide) * splits : 0;
+  void* const of_bias = splits > 1 ? output_data<Acc<T>>(sums) + out.numel()
+                        : dbias    ? dbias->mutable_data_ptr()
+                                   : nullptr;
+  launch(kernel, bias_blocks + unsplit * splits, kBlockThreads, bytes,
          WeightGradView{table, left.units, right.units, height, width, across, tiles, splits,
-                        sums.mutable_data_ptr(), is_widened});
-  if (splits > 1) add_parts(launch, sums, std::nullopt, out);
+                        bias_blocks, sums.mutable_data_ptr(), of_bias, split_size, is_widened});
+  if (splits > 1) add_parts(launch, sums, std::nullopt, out, dbias);
 }
 
 }  // namespace
 
 template <>
 void Kernels<Target::cuda>::weight_grad(const Table& table, const Tensor& grad, const Tensor& x,
-                                        const Tensor& out) {
+                                        const Tensor& out, const std::optional<Tensor>& dbias) {
   // A square reads rows in proportion to its side, and multiplies in proportion to its area.
   const auto cost = [&](int64_t side) {
     return ceil_div(grad.size(1), side) * ceil_div(x.size(1), side) * side * (128 + side);
@@ -216,13 +255,13 @@ void Kernels<Target::cuda>::weight_grad(const Table& table, const Tensor& grad, 
   dispatch_floating(x, [&]<typename T>() {
     if constexpr (sizeof(T) == 2) {
       if (cost(128) < std::min(cost(64), cost(32))) {
-        return launch_weight_grad<T, 128>(table, grad, x, out);
+        return launch_weight_grad<T, 128>(table, grad, x, out, dbias);
       }
     }
     if constexpr (sizeof(T) <= 4) {
-      if (cost(64) < cost(32)) return launch_weight_grad<T, 64>(table, grad, x, out);
+      if (cost(64) < cost(32)) return launch_weight_grad<T, 64>(table, grad, x, out, dbias);
     }
-    launch_weight_grad<T, 32>(table, grad, x, out);
+    launch_weight_grad<T, 32>(table, grad, x, out, dbias);
   });
 }
 
