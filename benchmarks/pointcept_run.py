@@ -93,6 +93,8 @@ def _mean_step(ends: list[float]) -> float:
 
 
 def _loading_time(dataset: Any, samples: int = 12) -> float:
+    for index in range(2):  # After a fork, the first write to each page is slow.
+        dataset[index]
     start = time.process_time()
     for index in range(samples):
         dataset[index]
