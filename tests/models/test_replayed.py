@@ -16,10 +16,11 @@ from torch.utils.checkpoint import checkpoint
 import torch_pointattn as pa
 from tests.helpers.models import FAMILY, VECTOR_MODELS, random_model, step_of, voxel_batch
 from tests.helpers.samples import assert_matches
+from torch_pointattn._torch_internals import tree_leaves
 from torch_pointattn.models import Replayed
-from torch_pointattn.models._replayed import choose_capacity
+from torch_pointattn.models._inputs import Inputs
 from torch_pointattn.models._vouching import Inspection
-from torch_pointattn.nn._padding import pad_rows
+from torch_pointattn.nn._padding import deferred, pad_rows
 
 pytestmark = pytest.mark.filterwarnings("error:Replayed")  # or the plain model would pass them all
 each_model = pytest.mark.parametrize("name", [*FAMILY, *VECTOR_MODELS, "StratifiedUNet"])
@@ -55,21 +56,25 @@ def test_padding_changes_nothing(name, sizes, spare, device, monkeypatch):
     assert_matches(step_of(padded, model, sizes), step_of(plain, plain, sizes), torch.float32)
 
 
-def test_capacities_hold_their_batches_and_settle():
-    draw, recorded, made = random.Random(0), [], []
-    for step in range(1000):
-        scale = draw.uniform(0.85, 1.15)
-        sizes = tuple(
-            int(size * scale * draw.uniform(0.95, 1.05)) for size in (128_000, 38_000, 700, 5)
-        )
-        capacity = choose_capacity(sizes, recorded)
-        assert all(room > size for room, size in zip(capacity, sizes, strict=True))
-        if capacity not in recorded:
-            outgrows = recorded and any(map(int.__gt__, capacity, recorded[0]))
-            recorded = [capacity] if outgrows else [*recorded, capacity]
-            made.append(step)
-    assert len(recorded) <= 8
-    assert len(made) < 30
+@each_model
+def test_a_recording_pads_as_the_geometry_does(name, device):
+    model, geometries = random_model(name, device).double(), []
+
+    def note(feat, *args, **kwargs):
+        geometries.append(model.geometry(feat, *args, **kwargs))
+        return model.features(feat, geometries[-1])
+
+    for sizes in ((200, 0, 90), (40,), ()):
+        step_of(note, model, sizes)
+    lender = None
+    for spare in (50, 1):
+        capacity = [size + spare for size in geometries[0].sizes()]
+        inputs = lender = Inputs(example := deferred(geometries[0], capacity), lender)
+        for geometry in geometries:
+            inputs.load(deferred(geometry, capacity))
+            both = inputs.padded(example), geometry.padded(capacity)
+            for own, expected in zip(*map(tree_leaves, both), strict=True):
+                assert own is expected or (own.dtype == expected.dtype and own.equal(expected))
 
 
 @each_model

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn._torch_internals import map_tensors, tree_leaves
 from torch_pointattn._torch_internals.modules import (
     compile_for_all_sizes,
     copy_all,
@@ -19,15 +18,10 @@ from torch_pointattn._torch_internals.modules import (
     twin_of,
     views_like,
 )
+from torch_pointattn.models._capacities import Capacities, Sizes
+from torch_pointattn.models._inputs import Inputs
 from torch_pointattn.nn import Neighborhood, Network
 from torch_pointattn.nn._vector import VectorAttention
-
-Sizes = tuple[int, ...]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    """Return the tensors of nested arguments, in order."""
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 @cache
@@ -51,11 +45,13 @@ class Mode:
     Attributes:
         state: what the recordings depend on, in the model and in PyTorch.
         leaves: the model's parameters that get a gradient.
+        capacities: those that suit its batches.
         recordings: by capacity. The first is the largest.
     """
 
     def __init__(self, model: Network, leaves: list[Tensor], state: Any, compiles: bool) -> None:
         self.state, self.leaves, self.compiles = state, leaves, compiles
+        self.capacities = Capacities()
         self.recordings: dict[Sizes, Recording] = {}
         self._casts = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         learned = set(leaves)
@@ -67,6 +63,9 @@ class Mode:
         with torch.inference_mode(False):
             self._twin: Network = twin_of(model, detach)
         self._twin_leaves = [*map(detach, leaves)]
+        # These keep the memory that the recordings write to, whatever becomes of the model.
+        self._buffers = [x.data for x in self._twin.buffers()]
+        self._earlier = [*map(torch.clone, self._buffers)]
         self._recorded: Network = twin_of(self._twin, lambda x: x)
         for layer in self._recorded.modules():
             if compiles and isinstance(layer, VectorAttention):
@@ -76,9 +75,18 @@ class Mode:
         return torch.autocast("cuda", self._casts[1], self._casts[0], cache_enabled=False)
 
     def run(self, feat: Tensor, geometry: Any) -> Tensor:
-        """Do the forward pass."""
+        """Do the forward pass, and keep the buffers' values from before it."""
+        copy_all(self._earlier, self._buffers)
         with self._autocast():
             return self._recorded.features(feat, geometry)
+
+    def restore_buffers(self) -> None:
+        """Undo what the last forward pass did to them."""
+        copy_all(self._buffers, self._earlier)
+
+    def has_recorded(self, capacity: Sizes) -> bool:
+        """Tell whether there is a recording for this capacity, and one for the largest."""
+        return capacity in self.recordings and self.capacities.chosen[0] in self.recordings
 
     def pull_back(self, out: Tensor, grad: Tensor, feat: Tensor) -> Sequence[Tensor | None]:
         """Do its backward pass in this thread, for ``feat`` if it wants that, and the leaves."""
@@ -91,19 +99,14 @@ class Mode:
 
     def rehearse(self, feat: Tensor, geometry: Any) -> None:
         """Run once, so that compilers and libraries set themselves up. It leaves no trace."""
-        buffers = [*self._twin.buffers()]
-        before, feat = (
-            [x.clone() for x in buffers],
-            feat.detach().requires_grad_(feat.requires_grad),
-        )
+        feat = feat.detach().requires_grad_(feat.requires_grad)
         try:
             with torch.random.fork_rng([feat.device]):
                 out = self.run(feat, geometry)
                 if out.requires_grad:
                     self.pull_back(out, torch.zeros_like(out), feat)
         finally:
-            for buffer, values in zip(buffers, before, strict=True):
-                buffer.data.copy_(values)
+            self.restore_buffers()
 
     def run_again(self, feat: Tensor, geometry: Any, random_state: Tensor) -> Tensor:
         """Repeat a replayed forward pass for autograd, on the model's own parameters."""
@@ -120,13 +123,20 @@ class Mode:
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     """Other threads, such as a loader's, may go on using the device.
 
-    The collector must rest, since a graph that it freed would break the capture.
+    The collector must rest, since a graph that it freed would break the capture. Unlike
+    ``torch.cuda.graph``, this keeps the cached and the pinned memory, which are slow to get again.
     """
     collects = gc.isenabled()
+    torch.cuda.synchronize()
+    torch.cuda.current_blas_handle()  # A capture cannot create one for a thread that has none.
     gc.disable()
     try:
-        with own_cublas_workspace(), torch.cuda.graph(graph, pool, stream, "thread_local"):
-            yield
+        with own_cublas_workspace(), torch.cuda.stream(stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
     finally:
         if collects:
             gc.enable()
@@ -137,8 +147,8 @@ class Recording:
 
     Args:
         mode: what to record. Its first recording is the largest, and lends the others the memory of
-            its results.
-        inputs: examples of the padded features and geometry.
+            its inputs and results.
+        inputs: examples of the padded features, and of the geometry with its padding deferred.
         pool: the memory of all recordings. No pass of one may come between a forward pass of
             another and its backward pass.
         stream: to capture on.
@@ -148,14 +158,11 @@ class Recording:
         self, mode: Mode, inputs: tuple[Tensor, Any], pool: Any, stream: torch.cuda.Stream
     ) -> None:
         largest = next(iter(mode.recordings.values()), None)
-        feat, geometry = map_tensors(
-            lambda x: x.detach().clone(memory_format=torch.contiguous_format), inputs
-        )
-        self._inputs = tensors_in((feat, geometry))
-        feat.requires_grad_(inputs[0].requires_grad)
+        self._inputs: Inputs = Inputs(inputs, None if largest is None else largest._inputs)
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with _capturing(self._forward, pool, stream):
-            out = mode.run(feat, geometry)
+            feat, geometry = self._inputs.padded(inputs)
+            out = mode.run(feat.requires_grad_(inputs[0].requires_grad), geometry)
             self._out: Tensor = out.detach()
             if largest is not None:
                 self._out = largest._out[: len(out)].copy_(out.detach())
@@ -179,7 +186,7 @@ class Recording:
     @torch.no_grad()
     def forward(self, feat: Tensor, geometry: Any, rows: int) -> Tensor:
         """Return the first rows of the result."""
-        copy_all(self._inputs, tensors_in((feat, geometry)))
+        self._inputs.load((feat, geometry))
         self._forward.replay()
         return self._out[:rows].clone()
 

@@ -3,53 +3,52 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_pointattn._torch_internals import tree_leaves
+from torch_pointattn._torch_internals import tree_leaves, tree_map
 from torch_pointattn._torch_internals.modules import share_parts
-from torch_pointattn.models._recording import Mode, Recording, Sizes
+from torch_pointattn.models._capacities import Sizes
+from torch_pointattn.models._recording import Mode, Recording
 from torch_pointattn.models._vouching import Inspection, doubt_about_call
 from torch_pointattn.nn import Network
-from torch_pointattn.nn._padding import pad_rows
+from torch_pointattn.nn._padding import Padding, deferred, pad_rows
 from torch_pointattn.ops._autograd import is_backward_recorded
 
-_SPARE = 0.06  # of each size, when a capacity is chosen
-_MOST_WASTE = 0.15  # beyond which a smaller recording is made, while there is room for one
-_MOST_RECORDINGS = 8  # in each mode
 _MOST_MODES = 4
 
 # PyTorch allows no replay in a process while any thread captures.
 _TURN = threading.RLock()
 
 
-def choose_capacity(sizes: Sizes, recorded: list[Sizes]) -> Sizes:
-    """Return the capacity for these sizes. The first of those recorded holds all the others."""
+def kinds_of(feat: Tensor, geometry: Any) -> Any:
+    """Return what a recording depends on in its inputs, or None if the geometry is to learn."""
+    learns, given = torch.is_grad_enabled(), tree_leaves(geometry)
+    if learns and any(getattr(x, "requires_grad", False) for x in given):
+        return None
+    return feat.dtype, learns and feat.requires_grad, [getattr(x, "dtype", x) for x in given]
 
-    def holds(capacity: Sizes, needed: Sizes) -> bool:
-        return all(room > size for room, size in zip(capacity, needed, strict=True))
 
-    fresh = tuple(size + 2 + int(_SPARE * size) for size in sizes)
-    if not recorded or not holds(recorded[0], sizes):
-        return tuple(map(max, fresh, recorded[0])) if recorded else fresh
-    best = min((capacity for capacity in recorded if holds(capacity, sizes)), key=sum)
-    if len(recorded) == _MOST_RECORDINGS or sum(best) <= max(
-        sum(fresh), (1 + _MOST_WASTE) * sum(sizes)
-    ):
-        return best
-    return tuple(map(min, fresh, recorded[0]))
+def _padded(feat: Tensor, geometry: Any, capacity: Sizes) -> tuple[Tensor, Any]:
+    return pad_rows(feat, capacity[0]), deferred(geometry, capacity)
+
+
+def _with_each_padding(function: Callable[[Padding], Any], geometry: Any) -> Any:
+    return tree_map(lambda x: function(x) if isinstance(x, Padding) else x, geometry)
 
 
 class _Pass:
     """A replayed forward pass that has yet to go backward, and all that is needed to repeat it."""
 
-    def __init__(self, mode: Mode, recording: Recording, geometry: Any, rows: int) -> None:
-        self.mode, self.geometry, self.rows = mode, geometry, rows
-        self.random_state = torch.cuda.get_rng_state()
+    def __init__(
+        self, mode: Mode, recording: Recording, geometry: Any, rows: int, random_state: Tensor
+    ) -> None:
+        self.mode, self.geometry, self.rows, self.random_state = mode, geometry, rows, random_state
         self.recording = weakref.ref(recording)  # A kept output must not keep the graphs' memory.
 
 
@@ -89,19 +88,38 @@ class _Graphs:
         self._unrecorded = [*self._unrecorded[-_MOST_MODES:], state]
         return False
 
-    def add(self, mode: Mode, inputs: tuple[Tensor, Any]) -> None:
+    def add(self, mode: Mode, feat: Tensor, geometry: Any) -> None:
         """Rehearse a new mode. That takes as much memory as the recordings, which make room."""
         self._forget()
-        mode.rehearse(*inputs)
+        mode.rehearse(feat, geometry)
+        torch.cuda.empty_cache()
         self.modes, self._unused = [*self.modes[1 - _MOST_MODES :], mode], self._unused + 1
 
-    def recording(self, mode: Mode, capacity: Sizes, inputs: tuple[Tensor, Any]) -> Recording:
-        """Return the recording for this capacity, which may be a new one."""
-        if capacity not in mode.recordings:
-            if mode.recordings and any(map(int.__gt__, capacity, next(iter(mode.recordings)))):
-                self._forget()  # Their memory is in pieces that are too small.
-            mode.recordings[capacity] = Recording(mode, inputs, self._pool, self.stream)
-        return mode.recordings[capacity]
+    def record(self, mode: Mode, capacity: Sizes, feat: Tensor, geometry: Any) -> None:
+        """Record for this capacity. The largest comes first, since it lends its memory."""
+        largest = mode.capacities.chosen[0]
+        if mode.recordings and largest not in mode.recordings:
+            self._forget()  # Their memory is in pieces that are too small.
+        for sizes in (largest, capacity):
+            if sizes not in mode.recordings:
+                inputs = _padded(feat, geometry, sizes)
+                mode.recordings[sizes] = Recording(mode, inputs, self._pool, self.stream)
+
+    def replay(
+        self, mode: Mode, capacity: Sizes, feat: Tensor, geometry: Any, leaves: list[Tensor]
+    ) -> Tensor:
+        """Return the model's ``features`` from the recording for this capacity."""
+        recording, rows, self.latest = mode.recordings[capacity], len(feat), None
+        feat, geometry = _padded(feat, geometry, capacity)
+        if not (leaves or feat.requires_grad):
+            return recording.forward(feat, geometry, rows)
+        random_state = torch.cuda.get_rng_state()
+        out = recording.forward(feat, geometry, rows)
+        # Some of these are the caller's, who may write to them before the pass is repeated.
+        geometry = _with_each_padding(lambda x: replace(x, head=x.head.clone()), geometry)
+        own = _Pass(mode, recording, geometry, rows, random_state)
+        self.latest = weakref.ref(own)
+        return _Replay.apply(self, own, [out], feat, *leaves)
 
     def _forget(self) -> None:
         torch.cuda.synchronize()
@@ -132,7 +150,8 @@ class _Replay(torch.autograd.Function):
         if results is None:  # Another pass has taken the memory, or this one is of a higher order.
             wanted, has_graph = [*[feat] * feat.requires_grad, *leaves], torch.is_grad_enabled()
             with _TURN, torch.enable_grad():
-                out = own.mode.run_again(feat, own.geometry, own.random_state)[: own.rows]
+                geometry = _with_each_padding(Padding.done, own.geometry)
+                out = own.mode.run_again(feat, geometry, own.random_state)[: own.rows]
             results = torch.autograd.grad(
                 out, wanted, grads, create_graph=has_graph, allow_unused=True
             )
@@ -203,7 +222,7 @@ class Replayed(nn.Module):
         if torch.compiler.is_compiling() or not (isinstance(feat, Tensor) and feat.is_cuda):
             return None
         inspection = self._inspection
-        if inspection is None or not inspection.is_of(self.model):
+        if inspection is None or not self._is_current(inspection):
             inspection = self._inspection = Inspection(self.model)
         if doubt := doubt_about_call(feat, options) or inspection.doubt():
             self._say(doubt)
@@ -211,18 +230,19 @@ class Replayed(nn.Module):
         leaves = inspection.leaves()
         return (inspection.state(), [*map(id, leaves)]), leaves
 
+    def _is_current(self, inspection: Inspection) -> bool:
+        return inspection.is_of(self.model)
+
     def _features(self, feat: Tensor, geometry: Any, state: Any, leaves: list[Tensor]) -> Tensor:
-        learns, given = torch.is_grad_enabled(), tree_leaves(geometry)
-        if learns and any(getattr(x, "requires_grad", False) for x in given):
+        if (kinds := kinds_of(feat, geometry)) is None:
             self._say("the coordinates require a gradient")
             return self.model.features(feat, geometry)
-        inputs = feat.dtype, learns and feat.requires_grad, [getattr(x, "dtype", x) for x in given]
         with _TURN:
             if self._graphs is None or self._graphs.device != feat.device:
                 self._graphs = _Graphs(feat.device)
             graphs = self._graphs
         with graphs.turn():
-            return self._replay(graphs, (state, inputs), feat, geometry, leaves)
+            return self._replay(graphs, (state, kinds), feat, geometry, leaves)
 
     def _replay(
         self, graphs: _Graphs, state: Any, feat: Tensor, geometry: Any, leaves: list[Tensor]
@@ -231,18 +251,13 @@ class Replayed(nn.Module):
         if mode is None and not graphs.is_worth_recording(state):
             self._say("its settings change at every call")
             return self.model.features(feat, geometry)
-        capacity = choose_capacity(tuple(geometry.sizes()), [*mode.recordings] if mode else [])
-        inputs = pad_rows(feat, capacity[0]), geometry.padded(capacity)
-        if mode is None:
-            mode = Mode(self.model, leaves, state, self.compiled)
-            graphs.add(mode, inputs)
-        recording = graphs.recording(mode, capacity, inputs)
-        graphs.latest = None
-        if not (leaves or inputs[0].requires_grad):
-            return recording.forward(*inputs, len(feat))
-        own = _Pass(mode, recording, inputs[1], len(feat))
-        out, graphs.latest = recording.forward(*inputs, len(feat)), weakref.ref(own)
-        return _Replay.apply(graphs, own, [out], inputs[0], *leaves)
+        mode = mode or Mode(self.model, leaves, state, self.compiled)
+        capacity = mode.capacities.choose(tuple(geometry.sizes()))
+        if mode not in graphs.modes:
+            graphs.add(mode, pad_rows(feat, capacity[0]), geometry.padded(capacity))
+        if not mode.has_recorded(capacity):
+            graphs.record(mode, capacity, feat, geometry)
+        return graphs.replay(mode, capacity, feat, geometry, leaves)
 
     def _say(self, doubt: str) -> None:
         if doubt not in self._doubts:

@@ -114,10 +114,10 @@ class Inspection(Snapshot):
     def state(self) -> tuple[Any, ...]:
         """Return all that a recording depends on, except the values in the tensors."""
         tensors = [*map(Tensor.data_ptr, self.tensors)], [x.dtype for x in self.tensors]
-        return self._constant, [*map(_frozen, self._mutable)], tensors, _state_of_pytorch()
+        return self._constant, [*map(_frozen, self._mutable)], tensors, state_of_pytorch()
 
 
-def _state_of_pytorch() -> tuple[Any, ...]:
+def state_of_pytorch() -> tuple[Any, ...]:
     """Return the switches that choose what the kernels compute."""
     products = torch.backends.cuda.matmul
     return (
