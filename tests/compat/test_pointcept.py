@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import torch_pointattn as pa
 from tests.compat.test_imports import python, run, write  # noqa: F401
 from tests.helpers.small_pointcept import FILES
-from torch_pointattn.compat.pointcept import _known, _recognition, _report, plug_into
+from torch_pointattn.compat.pointcept import _known, _recognition, _report, _twin, plug_into
 from torch_pointattn.compat.pointcept._recognition import fingerprint
 
 CONFIG = dict(type="PT-v3m2", order=("z", "hilbert"), stride=(2, 2), drop_path=0.0)
@@ -109,6 +109,105 @@ def test_only_a_model_that_stays_as_it_is_gets_recorded(load, monkeypatch):
     assert not replays
     backbone(batch_of())
     assert replays
+
+
+def test_only_a_testers_fragments_are_recorded_in_evaluation(load):
+    backbone = load().MODELS.build(CONFIG).eval()
+    backbone(batch_of())
+    binding = backbone._twin.of(backbone)
+    with torch.no_grad():
+        repays = [binding.repays_replay(rows, False) for rows in (70, 80, 80, 90, 10**6)]
+    assert repays == [False, False, True, True, False]
+    assert not binding.repays_replay(90, False)
+
+
+@pytest.mark.filterwarnings("error:Replayed")
+@torch.no_grad()
+def test_fragments_that_are_replayed_ahead_give_the_plain_result(load, cuda):
+    backbone, batch = load().MODELS.build(CONFIG).to(cuda, torch.float64).eval(), batch_of(cuda)
+    feats = [batch["feat"].double() * i for i in range(20)]
+    actual = [backbone(batch | dict(feat=x))["feat"] for x in feats]
+    assert backbone._twin.latest(False).replayed.is_steady
+    with torch.enable_grad():
+        assert_close(actual, [backbone(batch | dict(feat=x))["feat"] for x in feats])
+
+
+def with_statistics(parts, device):
+    backbone = parts.MODELS.build(CONFIG | dict(drop_path=0.3))
+    backbone.embedding.stem.norm = nn.BatchNorm1d(8)
+    backbone.shuffle_orders = True
+    return backbone.to(device, torch.float64)
+
+
+def without_gradient(backbone):
+    backbone.embedding.stem.linear.requires_grad_(False)
+
+
+def in_new_memory(backbone):
+    for x in backbone.embedding.stem.norm.state_dict(keep_vars=True).values():
+        x.data = x.data + 1
+
+
+LATE_EDITS = {
+    "none": lambda x: None,
+    "layer": lambda x: setattr(x.get_submodule("enc.enc0.block0.mlp.0"), "act", nn.Tanh()),
+    "setting": lambda x: setattr(x.embedding.stem.norm, "momentum", 0.5),
+    "frozen": without_gradient,
+    "memory": in_new_memory,
+    "hook": lambda x: x.embedding.register_forward_hook(print),
+    "missing part": lambda x: delattr(x.enc.enc1, "down"),
+}
+
+
+@pytest.mark.filterwarnings("error:Replayed")
+@pytest.mark.parametrize("edit", LATE_EDITS)
+def test_a_replay_ahead_of_the_check_leaves_no_trace_after_an_edit(load, cuda, monkeypatch, edit):
+    parts, results = load(), []
+    batch = batch_of(cuda) | dict(feat=batch_of(cuda)["feat"].double())
+    for replays in (True, False):
+        if not replays:
+            monkeypatch.setattr(_twin.Binding, "repays_replay", lambda *_: False)
+        torch.manual_seed(0)
+        backbone, feats = with_statistics(parts, cuda), []
+        for step in range(9):
+            if step == 4:
+                assert backbone._twin.latest(True).replayed.is_steady == replays
+                LATE_EDITS[edit](backbone)
+            if "by" not in (point := backbone(batch)):
+                feats.append(point["feat"])
+                point["feat"].square().sum().backward()
+        grads = [x.grad for x in backbone.parameters()]
+        draws = torch.rand(1), torch.rand(1, device=cuda)
+        results.append((feats, grads, backbone.state_dict(), draws))
+    assert_close(*results)
+
+
+def test_a_missed_replay_falls_back_with_the_same_draws(load):
+    backbone, results = with_statistics(load(), "cpu"), []
+    batch = batch_of() | dict(feat=batch_of()["feat"].double())
+    for is_steady in (False, False, True):
+        torch.manual_seed(0)
+        backbone._twin.of(backbone).replayed.is_steady = is_steady
+        results.append((backbone(batch)["feat"], torch.rand(1)))
+    assert_close(results[1], results[2], rtol=0, atol=0)
+    backbone._twin.of(backbone).replayed.is_steady = True
+    with pytest.raises(RuntimeError, match="feat must have shape"):
+        backbone(batch | dict(feat=batch["feat"][:, :2]))
+    del backbone.enc.enc1.down
+    assert "by" in backbone(batch)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_recordings_outlast_a_validation_if_there_is_room(load, device, monkeypatch, has_room):
+    monkeypatch.setattr(_twin, "_has_room", lambda device: has_room)
+    backbone, bindings = load().MODELS.build(CONFIG).to(device), []
+    for training in (True, True, False, True):
+        backbone.train(training)(batch_of(device))
+        bindings.append(backbone._twin.of(backbone))
+    assert (bindings[3] is bindings[0]) == has_room
+    backbone.eval()(batch_of(device))
+    backbone.get_submodule("enc.enc0.block0.mlp.0").act = nn.Tanh()
+    assert backbone._twin.of(backbone.train()) is not bindings[3]
 
 
 def test_chain_of_levels(load, device):

@@ -99,6 +99,7 @@ class Snapshot:
         bases = (base for kind in dict.fromkeys(map(type, self.layers)) for base in kind.__mro__)
         self._classes = [base for base in dict.fromkeys(bases) if base not in nn.Module.__mro__]
         self._sizes, self._objects = self._read()
+        self._members = self.class_members()
 
     def _tables(self, *names: str) -> list[dict[Any, Any]]:
         return [*chain.from_iterable(map(attrgetter(*names), self.layers))]
@@ -107,7 +108,7 @@ class Snapshot:
         tables = [*map(vars, self.layers), *self._filled]
         values = chain.from_iterable(map(methodcaller("values"), tables))
         kinds = map(type, chain(self.layers, self.tensors))
-        return [*map(len, tables)], [*kinds, *values, *self.class_members()]
+        return [*map(len, tables)], [*kinds, *values]
 
     def class_members(self) -> list[Any]:
         """Return the methods and constants of the layers' classes, but not what Python adds."""
@@ -119,8 +120,14 @@ class Snapshot:
         if model is not self.layers[0] or any(self._empty):
             return False
         sizes, objects = self._read()
-        is_alike = sizes == self._sizes and len(objects) == len(self._objects)
-        return is_alike and all(map(is_, objects, self._objects))
+        return (
+            sizes == self._sizes and all(map(is_, objects, self._objects)) and self.has_same_code()
+        )
+
+    def has_same_code(self) -> bool:
+        """Tell whether the layers' classes have the same members now."""
+        members = self.class_members()
+        return len(members) == len(self._members) and all(map(is_, members, self._members))
 
     def settings(self) -> list[Any]:
         """Return the layers' plain attributes, without what ``Module`` keeps there."""

@@ -1,20 +1,25 @@
 """Pointcept's backbones, whose ``forward`` runs their twins."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import torch_pointattn as pa
 from torch_pointattn.compat.pointcept import _report
 from torch_pointattn.compat.pointcept._points import FAMILIES, chain, complete, finest_point
 from torch_pointattn.compat.pointcept._takeover import Takeover, UnservedError, take_over
 from torch_pointattn.compat.pointcept._twin import Binding, Twin, unwrapped
+from torch_pointattn.models._ahead import MissedError
 
 RELEASED = "PT-v3m1-v1.5.1"
 BACKBONES = (*FAMILIES, "PT-v2m2", *(f"PointTransformer-Seg{depth}" for depth in (26, 38, 50)))
+
+Features = Callable[[Tensor, Any], Tensor]  # a network's method of that name, or its replay
 
 
 class Backbone(Takeover):
@@ -25,6 +30,10 @@ class Backbone(Takeover):
     _must_be_ours = False  # whether Pointcept's class would give other features
 
     def forward(self: Any, data_dict: Any) -> Any:
+        binding = self._twin.latest(self.training)
+        if binding is not None and binding.replayed.is_steady:
+            with suppress(MissedError):
+                return self._run_ahead(binding, data_dict)
         try:
             binding = self._twin.of(self)
         except UnservedError as reason:
@@ -33,16 +42,28 @@ class Backbone(Takeover):
             _report.left(self._name, str(reason))
             binding = None
         _report.show()
-        return super().forward(data_dict) if binding is None else self._run(binding, data_dict)  # type: ignore[misc]
+        if binding is None:
+            return super().forward(data_dict)  # type: ignore[misc]
+        repays = binding.repays_replay(len(data_dict["feat"]), self.training)
+        network = binding.replayed if repays else binding.model
+        return self._run(binding.model, network.features, data_dict)
 
-    def _fastest(self: Any, binding: Binding) -> Any:
-        """A recording repays neither for varied scenes in evaluation, nor for a single call."""
-        return binding.replayed if self.training and binding.has_lasted else binding.model
+    def _run_ahead(self: Any, binding: Binding, batch: Any) -> Any:
+        """The check for edits takes milliseconds, so it follows the launch, and may undo that."""
+        random_state, is_unchanged = torch.get_rng_state(), partial(binding.is_of, self)
+        try:
+            if not binding.repays_replay(len(batch["feat"]), self.training):
+                raise MissedError
+            return self._run(binding.model, partial(binding.replayed.ahead, is_unchanged), batch)
+        except Exception as error:
+            if not isinstance(error, MissedError) and is_unchanged():
+                raise
+            torch.set_rng_state(random_state)
+            raise MissedError from None
 
-    def _run(self, binding: Binding, batch: Any) -> Any:
-        return self._fastest(binding)(
-            batch["feat"], batch["coord"], pa.ptr_from_offset(batch["offset"])
-        )
+    def _run(self, twin: Any, features: Features, batch: Any) -> Any:
+        feat, ptr = batch["feat"], pa.ptr_from_offset(batch["offset"])
+        return features(feat, twin.geometry(feat, batch["coord"], ptr))
 
 
 class VoxelBackbone(Backbone):
@@ -54,6 +75,7 @@ class VoxelBackbone(Backbone):
     """
 
     has_known_caller: bool | None = None
+    _is_traceable = False  # as it was built. The twin does not follow a change of that.
 
     def _curve_choices(self: Any) -> list[list[int]]:
         """Draw each level's order of curves, with the very draws of Pointcept."""
@@ -67,8 +89,7 @@ class VoxelBackbone(Backbone):
             choices.append(own)
         return choices
 
-    def _run(self: Any, binding: Binding, batch: Any) -> Any:
-        twin = binding.model
+    def _run(self: Any, twin: Any, features: Features, batch: Any) -> Any:
         family, point = FAMILIES[self._name], finest_point(self._twin.record.kind, batch)
         feat, ptr = point["feat"], pa.ptr_from_offset(point["offset"])
         mask = point.get("mask") if family.has_mask_token else None
@@ -76,11 +97,11 @@ class VoxelBackbone(Backbone):
         if isinstance(condition, (list, tuple)):
             condition = condition[0]
         pyramid = twin.geometry(feat, point["coord"], ptr, voxels=point["grid_coord"], mask=mask)
-        on_device = torch.tensor(choices, device=feat.device)
+        on_device = torch.tensor(choices, device="cpu").to(feat.device, non_blocking=True)
         pyramid = pyramid._replace(condition=condition, curve_choices=on_device)
 
-        if twin.decoder and not self._is_traceable():
-            point["feat"], points = self._fastest(binding).features(feat, pyramid), [point]
+        if twin.decoder and not self._is_traceable:
+            point["feat"], points = features(feat, pyramid), [point]
         else:
             feats, levels = twin.encode(feat, pyramid)
             for s in reversed(range(len(twin.decoder))):
@@ -95,9 +116,6 @@ class VoxelBackbone(Backbone):
                 coarse["pooling_parent"] = fine
         return points[0] if twin.decoder else points[-1]
 
-    def _is_traceable(self: Any) -> bool:
-        return bool(unwrapped(self.dec).dec0.up.traceable)
-
 
 def adopt(built: Any, code: str, config: Mapping[str, Any]) -> nn.Module:
     """Take over a backbone that was built from this config, by the code of this name."""
@@ -107,5 +125,6 @@ def adopt(built: Any, code: str, config: Mapping[str, Any]) -> nn.Module:
         stages = zip(twin.template.encoder, twin.template.decoder, strict=False)
         if any(x.patch_size != y.patch_size and x.num_heads and y.num_heads for x, y in stages):
             raise UnservedError("Pointcept's decoder keeps the encoder's patches, of another size")
+        built._is_traceable = bool(twin.template.decoder and built.dec.dec0.up.traceable)
     built._name, built._twin, built._must_be_ours = name, twin, name != code
     return take_over(built, VoxelBackbone if name in FAMILIES else Backbone)

@@ -11,11 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torch_pointattn.compat.pointcept._arrays import keys_of_rows
 from torch_pointattn.compat.pointcept._recognition import is_known
 from torch_pointattn.compat.pointcept._takeover import UnservedError
 from torch_pointattn.compat.pointcept._transforms import CenterShift, Collect, GridSample, Sample
+
+
+def _narrowed(integers: Any) -> Tensor:
+    bound = max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
+    dtype = np.int16 if bound < 2**15 else np.int32 if bound < 2**31 else np.int64
+    return torch.from_numpy(integers.astype(dtype))
 
 
 class _Scene:
@@ -24,20 +31,25 @@ class _Scene:
     def __init__(self, sample: Sample, sampler: Any, to_tensor: Any) -> None:
         voxels, _, order, starts, counts = sampler.sorted_by_voxel(sample["coord"])
         self.length = int(counts.max())
-        self.runs = [torch.from_numpy(x) for x in (order, starts, counts)]
-        keys = [key for key in keys_of_rows(sample) if key != "coord"]
-        self.rows = {key: to_tensor(sample[key]) for key in keys}
-        self.rows["coord"] = torch.from_numpy(sample["coord"])  # It is centred before it is cast.
-        self.others = {key: x for key, x in sample.items() if key not in self.rows}
-        narrow = np.int16 if voxels.max() < 2**15 else np.int64
-        self.voxels = torch.from_numpy(voxels.astype(narrow)) if sampler.return_grid_coord else None
+        self.runs = [_narrowed(x) for x in (order, starts, counts)]
+        keys = keys_of_rows(sample)
+        self.others = {key: x for key, x in sample.items() if key not in keys}
+        arrays = {key: sample[key] for key in keys}
+        if sampler.return_grid_coord:
+            arrays["grid_coord"] = voxels
+        # Points are centred before they are cast, and integers are widened on the device.
+        self.rows = {"coord": torch.from_numpy(arrays.pop("coord"))}
+        for key, x in arrays.items():
+            self.rows[key] = _narrowed(x) if x.dtype.kind == "i" else to_tensor(x)
 
     def to(self, device: str) -> "_Scene":
+        def widened(x: Tensor) -> Tensor:
+            x = x.to(device)
+            return x.long() if x.dtype in (torch.int16, torch.int32) else x
+
         moved = copy.copy(self)
-        moved.runs = [x.to(device) for x in self.runs]
-        moved.rows = {key: x.to(device) for key, x in self.rows.items()}
-        if self.voxels is not None:
-            moved.rows["grid_coord"] = self.voxels.to(device).long()
+        moved.runs = [*map(widened, self.runs)]
+        moved.rows = {key: widened(x) for key, x in self.rows.items()}
         return moved
 
     def fragment(self, number: int) -> Sample:

@@ -15,11 +15,13 @@ from torch import nn
 from torch_pointattn._torch_internals.modules import Snapshot, has_hooks, share_parts
 from torch_pointattn.compat.pointcept._recognition import fingerprint
 from torch_pointattn.compat.pointcept._takeover import UnservedError
-from torch_pointattn.models import PointTransformerV3, Replayed, from_pointcept
+from torch_pointattn.models import PointTransformerV3, from_pointcept
+from torch_pointattn.models._ahead import ReplayedAhead
 from torch_pointattn.nn import DropPath, PatchAttention, RotaryPositions
 
 _FOLLOWED = ("training", "drop_prob", "shuffle_orders")  # settings that may change
 _STOCK = ("torch.nn.modules.", "torch.nn.utils.parametriz", "peft.")
+_LARGEST_FRAGMENT = 2**18  # in rows, that is replayed
 
 
 class _Record(NamedTuple):
@@ -101,13 +103,32 @@ def _shapes(model: nn.Module) -> dict[str, torch.Size]:
     return {key: x.shape for key, x in model.state_dict().items()}
 
 
+def _has_room(device: torch.device) -> bool:
+    """Tell whether a device has as much memory free as this process holds."""
+    if device.type != "cuda":
+        return True
+    return torch.cuda.mem_get_info(device)[0] > torch.cuda.memory_reserved(device)
+
+
 class Binding:
     """A twin, and Pointcept's model as it was when that was bound."""
 
     def __init__(self, snapshot: Snapshot, model: Any) -> None:
         self.snapshot, self.device = snapshot, snapshot.tensors[0].device
-        self.model, self.replayed = model, Replayed(model)
+        self.model, self.replayed = model, ReplayedAhead(model)
         self.has_lasted = False  # from one call to the next
+        self._rows, self._has_met_fragments = 0, False
+
+    def repays_replay(self, rows: int, training: bool) -> bool:
+        """Note a batch. Recording repays neither for a single call, nor for validation's scenes.
+
+        A tester's fragments are many, and come in runs of one size. The host limits all but large
+        ones, for which padding would only cost time and memory.
+        """
+        self._has_met_fragments |= rows == self._rows
+        self._rows = rows
+        is_test = self._has_met_fragments and not torch.is_grad_enabled()
+        return self.has_lasted and (training or (is_test and rows <= _LARGEST_FRAGMENT))
 
     def is_of(self, theirs: nn.Module) -> bool:
         """Tell whether nothing has changed since."""
@@ -126,14 +147,21 @@ class Twin:
             raise UnservedError(str(error).removeprefix("from_pointcept: ")) from None
         if _shapes(self.template) != _shapes(theirs):
             raise UnservedError("its parameters have other shapes than ours")
-        self.latest: Binding | None = None
+        self._bindings: dict[bool, Binding] = {}  # for training and for evaluation
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"latest": None}
+        return vars(self) | {"_bindings": {}}
+
+    def latest(self, training: bool) -> Binding | None:
+        """Return the last binding for this mode, which may be out of date."""
+        return self._bindings.get(training)
 
     def of(self, theirs: nn.Module) -> Binding:
-        """Return the twin's binding, or raise ``UnservedError``. Its graphs are freed with it."""
-        if (latest := self.latest) is not None and latest.is_of(theirs):
+        """Return the twin's binding, or raise ``UnservedError``. Its graphs are freed with it.
+
+        Those of training outlast a validation, unless that might need their memory.
+        """
+        if (latest := self.latest(theirs.training)) is not None and latest.is_of(theirs):
             latest.has_lasted = True
             return latest
         snapshot = Snapshot(theirs)
@@ -145,5 +173,8 @@ class Twin:
             raise UnservedError("its code has changed since it was built")
         with snapshot.tensors[0].device:
             model = _bound(self.template, theirs, self.record)
-        latest = self.latest = Binding(snapshot, model)
+        latest, other = Binding(snapshot, model), self.latest(not theirs.training)
+        self._bindings = {theirs.training: latest}
+        if other is not None and other.device == latest.device and _has_room(latest.device):
+            self._bindings[not theirs.training] = other
         return latest
