@@ -49,6 +49,8 @@ def change_jobs(setup: Setup) -> Iterator[Job]:
     yield large("one point 1,000 bins away", windows=lambda: _with_outlier(street(1.2), 1000))
     yield large("32 bins", windows=partial(street, 1.2, 32))
     yield large("L = 65", rows=65)
+    yield large("L = 65 and 33 bins", rows=65, windows=partial(street, 1.2, 33))
+    yield large("L = 97 and 49 bins", rows=97, windows=partial(street, 1.2, 49))
     yield large("A = 6", axes=6)
     yield large("D = 96", channels=96)
     yield small("L = 159", rows=159)

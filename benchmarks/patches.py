@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import torch_pointattn as pa
 from benchmarks import windows
 from benchmarks.measure import Job, Row, Setup, checked_error, passes, wall_time
-from benchmarks.window_workloads import Workload, room_patches
+from benchmarks.window_workloads import PATCH_POINTS, Workload, room_patches
 
 CPU_POINTS = 16_384
 HEADS = 4
@@ -60,7 +60,8 @@ def _cpu_jobs(setup: Setup) -> Iterator[Job]:
 def _cuda_jobs(setup: Setup) -> Iterator[Job]:
     def job(size: int, channels: int, note: str = "") -> Job:
         def patches() -> pa.Windows:
-            in_order = room_patches(setup.data, setup.device, size)
+            points = size if note == ", one window" else PATCH_POINTS
+            in_order = room_patches(setup.data, setup.device, size, points)
             return _shuffled(in_order) if note == ", shuffled" else in_order
 
         peers = ["SDPA, flash", "SDPA, cuDNN"][: 2 - bool(channels % 8)]
@@ -75,6 +76,7 @@ def _cuda_jobs(setup: Setup) -> Iterator[Job]:
     yield from (job(1024, channels, ", shuffled") for channels in (16, 18, 32))
     yield job(1024, 32, ", float32")
     yield job(48, 16)
+    yield job(50_000, 64, ", one window")
 
 
 def jobs(setup: Setup) -> Iterator[Job]:

@@ -90,6 +90,9 @@ PEERS: dict[str, tuple[Callable[[Sequence[Any]], _Peer], Sequence[str]]] = {
 def _some_windows(args: Sequence[Any]) -> tuple[Any, ...]:
     """Keep every n-th window, so that the formula's list of pairs fits in memory."""
     ptr, order, coords = args[3:6]
+    if len(ptr) == 2:  # Of a lone window, keep the beginning.
+        ptr = ptr.clamp(max=math.isqrt(CHECKED_PAIRS))
+        order = order[: int(ptr[1])]
     sizes = ptr.diff()
     step = math.ceil(int(sizes.square().sum()) / CHECKED_PAIRS)
     points = order[pa.batch_from_ptr(ptr, len(order)) % step == 0]

@@ -254,7 +254,9 @@ def _window_rows():
         "cubic_clamped": dict(terms=vectors, table_rows=47, span=25),
         "image_32": dict(terms=("table_q",), axes=2, table_rows=63, channels=32),
         "image_64": dict(terms=("table_q",), axes=2, table_rows=27, channels=64),
-        "cubic_spans": dict(terms=vectors, table_rows=47, span=34),  # by window, for three kernels
+        "cubic_spans": dict(terms=vectors, table_rows=47, span=34),  # by window, for three tiers
+        "cubic_fine": dict(terms=vectors, table_rows=95, span=48),
+        "cubic_finer": dict(terms=vectors, table_rows=65, span=50),
         "cubic_long": dict(terms=vectors, table_rows=159, span=24),
         "long_tables": dict(table_rows=700, span=300),
         # The general kernel takes over, with fewer tiles than the tensor cores have parts.

@@ -14,6 +14,7 @@ from tests.helpers.assertions import (
     assert_within_twice_the_formula,
     seeded_randn,
 )
+from tests.helpers.kernels import watch
 from tests.helpers.samples import DTYPES, TINY, Sample, assert_matches, raises
 from tests.helpers.subjects import ATOMICS, tiny
 from torch_pointattn.testing.compare import differentiable, output_and_gradients, place
@@ -206,6 +207,22 @@ def test_logits_that_rise_along_a_window(terms, dtype, device):
     q[:, :, 0], k[order, 0, 0] = 4, torch.linspace(-12, 12, len(k), device=device)
     args = place((q, k, v, ptr, order, *rest), device, dtype)
     assert_within_twice_the_formula(args, seeded_randn(*q.shape, device=device).to(dtype), sample)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("channels", [16, 18, 64, 128])
+@pytest.mark.parametrize("jump", [5, 10, 100])
+def test_late_key_that_outweighs_the_earlier_ones(jump, channels, dtype, cuda):
+    """A step without a mask takes its weights on trust, and is repeated if they are too large."""
+    sample = sample_of((700,), terms=(), heads=1, channels=channels)
+    q, k, v, ptr, order, *rest = sample.arguments(cuda)
+    q, k = q.detach(), k.detach()
+    q[:, 0, 0], k[:, 0, 0] = channels**0.5, 0
+    k[order[[333, 500]], 0, 0] = jump
+    args = place((q, k, v, ptr, order, *rest), cuda, dtype)
+    with watch() as seen:
+        check(sample, args)
+    assert len({name.split(".")[1] for name in seen}) == 1  # No row is left to another kernel.
 
 
 def test_workloads_agree_with_float64(scans, cuda):

@@ -18,6 +18,22 @@ template <typename T>
 constexpr bool kHasTensorCores = std::is_same_v<T, Half>;
 #endif
 
+// It sums over 8 elements of a half type, which is all that sm_75 has.
+template <typename T>
+__device__ __forceinline__ void mma(float* c, uint32_t a0, uint32_t a1, uint32_t b) {
+#define POINTATTN_MMA(type)                                      \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type      \
+      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])           \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, Half>) {
+    POINTATTN_MMA("f16");
+  } else {
+    POINTATTN_MMA("bf16");
+  }
+#undef POINTATTN_MMA
+}
+
 // A word holds two of a half type, or one float that is read as TF32.
 template <typename T>
 __device__ __forceinline__ void mma(float* c, const Pack<uint32_t, 4>& a, uint32_t b0,
@@ -37,13 +53,7 @@ __device__ __forceinline__ void mma(float* c, const Pack<uint32_t, 4>& a, uint32
   }
 #undef POINTATTN_MMA
 #else
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
-  }
+  mma<Half>(c, a[0], a[1], b0), mma<Half>(c, a[2], a[3], b1);
 #endif
 }
 

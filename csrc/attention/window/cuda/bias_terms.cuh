@@ -3,12 +3,12 @@
 // take its axes in turns.
 #pragma once
 
-#include "attention/window/cuda/terms.cuh"
+#include "attention/window/cuda/tile.cuh"
 
 namespace pointattn::attention::window {
 
 template <typename T, typename Traits, Pass pass>
-class BiasTerms : public NoTerms<Traits> {
+class BiasTerms {
   static constexpr int kThreads = Traits::kThreads, kWarps = kThreads / kWarp;
 
  public:
@@ -108,6 +108,15 @@ class BiasTerms : public NoTerms<Traits> {
       out[axis * view_.sums.rows + row] = sum;
     }
   }
+
+  // The stages that only vector tables need.
+  __device__ void begin_others(int) const {}
+  __device__ void add_before_scale(StepValues&, StepValues&, int) const {}
+  __device__ void rescale(float, float) const {}
+  __device__ void recentre(float, float) const {}
+  __device__ void end_tile(Accumulator*) const {}
+  __device__ bool needs_recentring() const { return false; }
+  __device__ bool has_dropped(int) const { return false; }
 
  private:
   static constexpr int kTrios = ceil_div(kWarp, kTunedAxes);  // in a warp

@@ -1,6 +1,5 @@
 // window_attention on CUDA: chooses the kernel, lists the positions, and runs the passes.
 #include "attention/window/cuda/choice.cuh"
-#include "attention/window/cuda/members.cuh"
 
 namespace pointattn::attention::window {
 namespace {
@@ -11,13 +10,11 @@ void run(const WindowParams& params) {
   Arena arena(*params.queries.q);
   WindowView<T> view(params);
   view.kind = choose_kind(launch, view);
+  view.tiers = takes_cubic(view) ? 3 : 1;
   view.is_deterministic = deterministic_algorithms();
-  list_members(launch, arena, params, view);
-  if (params.queries.dout) {
-    view.summaries = arena.allocate<Summary<Acc<T>>>(int64_t{view.of_queries.count} * view.heads);
-  }
+  list_members(launch, arena, params.is_cross, view);
   if constexpr (sizeof(T) < 8) {
-    if (view.kind == Kind::plain) run_plain(launch, arena, view, choose_form(view));
+    if (view.kind == Kind::plain) run_plain(launch, arena, view, takes_one_pass(view));
   }
   if (params.queries.dout) {
     run_pass<Pass::queries>(launch, params, view);

@@ -1,15 +1,14 @@
 // Which kernel serves a call of window_attention. The first rule that holds wins.
 #pragma once
 
-#include "attention/window/cuda/plain.cuh"
 #include "attention/window/cuda/tuned.cuh"
 #include "core/choices.h"
 
 namespace pointattn::attention::window {
 
-// The mean sizes of windows from which the plain kernel beats those with tables, its usual form
-// beats the small one, and one backward pass beats two.
-constexpr int kLeastPlainSize = 16, kLeastUsualSize = 96, kLeastOnePassSize = 256;
+// The mean sizes of windows from which the plain kernel beats those with tables, and one backward
+// pass beats two.
+constexpr int kLeastPlainSize = 16, kLeastOnePassSize = 256;
 
 template <typename T>
 Kind choose_kind(const Launcher& launch, const WindowView<T>& view) {
@@ -43,14 +42,9 @@ Kind choose_kind(const Launcher& launch, const WindowView<T>& view) {
 }
 
 template <typename T>
-Form choose_form(const WindowView<T>& view) {
-  const auto has = [&](Form form) { return has_form<T>(form, view.channels); };
-  if (!view.summaries) {
-    return has(Form::small) && view.mean_size() < kLeastUsualSize ? Form::small : Form::usual;
-  }
-  const bool adds_dq = has(Form::adds_dq) && view.mean_size() >= kLeastOnePassSize &&
-                       !view.is_deterministic && may_choose("window.plain.one_pass");
-  return adds_dq ? Form::adds_dq : Form::usual;
+bool takes_one_pass(const WindowView<T>& view) {
+  return view.mean_size() >= kLeastOnePassSize && !view.is_deterministic &&
+         may_choose("window.plain.one_pass");
 }
 
 // Whether a call with tables has instances for its very shape.

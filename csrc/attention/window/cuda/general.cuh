@@ -23,7 +23,6 @@ struct Teams {
   int histograms;  // a team has 0, 1 or 2
   int stride;      // from one to the next
   int staged;      // elements of each vector table in shared memory, or 0
-  bool has_packs;  // whether rows are whole, aligned packs; with tables they always are
   A* spill;
 
   __host__ __device__ int count() const { return kTeamThreads / lanes; }
@@ -84,15 +83,20 @@ class GeneralSweep {
   }
 
  private:
-  // The scaled q and dout, or k and v.
+  // q and dout, or k and v, as they are read.
+  struct Given {
+    Pack<T, V> x, y = {};
+  };
+
+  // The same, widened, and with the scale in q.
   struct Features {
-    Vector x, y = {};
+    Vector x, y;
   };
 
   struct Pair {
-    int position;  // of the other
-    int slot;      // the table row on this lane's axis
-    A logit = 0, weight_grad = 0;
+    int slot;          // the table row on this lane's axis
+    Summary<A> query;  // in the keys' pass
+    A logit, weight_grad;
     Vector summand, dout;  // this thread's channels of what goes into out, dq or dk, and into dv
   };
 
@@ -117,7 +121,7 @@ class GeneralSweep {
       for (int64_t i = threadIdx.x; i < teams_.bins(); i += kTeamThreads) bins_[i] = 0;
       __syncthreads();
     }
-    held_ = read(own_.point, column_ < view_.channels ? column_ : 0, !kOwnsKeys);
+    held_ = features(read(own_.point, column_, !kOwnsKeys), !kOwnsKeys);
     if constexpr (pass == Pass::forward) {
       attend();
     } else {
@@ -134,108 +138,114 @@ class GeneralSweep {
     return bins_ + (int64_t{which} * teams_.count() + team) * teams_.stride;
   }
 
-  // A function from a tensor's rows to this pack of them.
+  // A function from a tensor's rows to this pack of them. Beyond the channels it is zero.
   __device__ __forceinline__ auto pack_at(int point, int column) const {
     return [=, this](Rows<T> x) {
-      const T* const source = x[point] + head_ * view_.channels + column;
-      if (teams_.has_packs) return widen(load<V>(source));
-      Vector pack = {};
+      const T* const source =
+          x.data + add_product(head_ * view_.channels + column, point, x.stride);
+      using Pair = Word<kPlainPack * sizeof(T)>;
+      Pack<Pair, V / kPlainPack> pairs = {};
 #pragma unroll
-      for (int c = 0; c < V; ++c) {
-        if (column + c < view_.channels) pack[c] = source[c];
+      for (int c = 0; c < V; c += kPlainPack) {
+        if (column + c < view_.channels)
+          pairs[c / kPlainPack] = *reinterpret_cast<const Pair*>(source + c);
       }
-      return pack;
+      return same_bits<Pack<T, V>>(pairs);
     };
   }
 
   __device__ __forceinline__ void write(T* rows, const Vector& pack) const {
     T* const target = rows + view_.result_at(own_.point, head_) + column_;
-    if (teams_.has_packs) return store(target, pack);
 #pragma unroll
-    for (int c = 0; c < V; ++c) {
-      if (column_ + c < view_.channels) target[c] = static_cast<T>(pack[c]);
+    for (int c = 0; c < V; c += kPlainPack) {
+      if (column_ + c < view_.channels) store(target + c, Pack<A, 2>{pack[c], pack[c + 1]});
     }
   }
 
-  __device__ __forceinline__ Features read(int point, int column, bool is_query) const {
+  __device__ __forceinline__ Given read(int point, int column, bool is_query) const {
     const auto of = pack_at(point, column);
     if (!is_query) return {of(view_.keys.k), of(view_.keys.v)};
-    return {of(view_.queries.q) * view_.scale,
-            pass == Pass::forward ? Vector{} : of(view_.queries.dout)};
+    return {of(view_.queries.q), pass == Pass::forward ? Pack<T, V>{} : of(view_.queries.dout)};
   }
 
-  __device__ __forceinline__ Vector table_row(int table, int slot, int column) const {
-    const Scalars<T>& rows = view_.tables[table];
-    const int64_t element = view_.row_of(slot, head_) * view_.channels + column;
-    if (sizeof(T) == 2 && !rows.widened) {
-      return widen(load<V>(static_cast<const T*>(rows.data) + element));
-    }
-    return load<V>(static_cast<const A*>(rows.data) + element);
+  __device__ __forceinline__ Features features(const Given& given, bool is_query) const {
+    return {widen(given.x) * (is_query ? view_.scale : 1), widen(given.y)};
   }
 
   __device__ __forceinline__ void stage_tables() const {
 #pragma unroll
     for (int t = 0; t < kVectorTables; ++t) {
-      for (int i = threadIdx.x * V; i < teams_.staged && view_.tables[t]; i += kTeamThreads * V) {
-        *reinterpret_cast<Vector*>(tables_ + t * teams_.staged + i) =
-            table_row(t, i / view_.channels, i % view_.channels);
+#pragma unroll 4
+      for (int i = threadIdx.x; i < teams_.staged && view_.tables[t]; i += kTeamThreads) {
+        const int64_t row = view_.row_of(i / view_.channels, head_);
+        tables_[t * teams_.staged + i] = view_.tables[t][row * view_.channels + i % view_.channels];
       }
     }
     __syncthreads();
   }
 
-  // Adds T(e) of each vector table to its sum.
+  // Adds T(e) of each vector table to its sum. The rows of three axes are on their way at once.
   __device__ __forceinline__ void add_rows(Vector (&sums)[kVectorTables], int own_slot,
                                            int column) const {
-    const auto add = [&](auto row) {
-#pragma unroll 3
-      for (int a = 0; a < view_.axes; ++a) {
-        const int slot = __shfl_sync(kAllLanes, own_slot, a, teams_.lanes);
+    const int pitch = (teams_.staged ? 1 : view_.heads) * view_.channels;
+    if (!teams_.staged) column += head_ * view_.channels;
+#pragma unroll 1
+    for (int a = 0; a < view_.axes && view_.has_vector_tables(); a += 3) {
+      uint64_t places[3];
+      for (int u = 0; u < 3; ++u)
+        places[u] =
+            add_product(column, __shfl_sync(kAllLanes, own_slot, a + u, teams_.lanes), pitch);
 #pragma unroll
-        for (int t = 0; t < kVectorTables; ++t) {
-          if (view_.tables[t]) sums[t] = sums[t] + row(t, slot);
-        }
+      for (int t = 0; t < kVectorTables; ++t) {
+        const auto add = [&]<typename S>(const S* table) {
+          Word<V * sizeof(S)> rows[3];
+          for (int u = 0; u < 3; ++u)
+            rows[u] = *reinterpret_cast<const Word<V * sizeof(S)>*>(table + places[u]);
+          for (int u = 0; u < 3; ++u)
+            sums[t] =
+                a + u < view_.axes ? sums[t] + widen(same_bits<Pack<S, V>>(rows[u])) : sums[t];
+        };
+        const auto [data, widened] = view_.tables[t];
+        if (data && teams_.staged) add(tables_ + t * teams_.staged);
+        if (!data || teams_.staged) continue;
+        sizeof(T) == 2 && widened ? add(static_cast<const A*>(data))
+                                  : add(static_cast<const T*>(data));
       }
-    };
-    if (teams_.staged) {
-      add([&](int t, int slot) {
-        return *reinterpret_cast<const Vector*>(tables_ + t * teams_.staged +
-                                                slot * view_.channels + column);
-      });
-    } else if (view_.has_vector_tables()) {
-      add([&](int t, int slot) { return table_row(t, slot, column); });
     }
   }
 
-  // All passes find the very same logit.
-  __device__ __forceinline__ void complete(Pair& pair, int other) const {
+  // All passes find the very same logit. `given` is the other's share of this block's slice.
+  __device__ __forceinline__ void complete(Pair& pair, int other, const Given& given) const {
+    Pack<A, pass == Pass::forward ? 1 : 2> dots = {};
     if (view_.tables[kTableBias] && lane_ < view_.axes) {
-      pair.logit = view_.tables[kTableBias][view_.row_of(pair.slot, head_)];
+      dots[0] = view_.tables[kTableBias][view_.row_of(pair.slot, head_)];
     }
-#pragma unroll 1
-    for (int slice = 0; slice < teams_.slices; ++slice) {
-      const int wanted = (slice * teams_.lanes + lane_) * V;
-      const int column = wanted < view_.channels ? wanted : 0;
-      const Features own = slice == slice_ ? held_ : read(own_.point, column, !kOwnsKeys);
-      const Features theirs = read(other, column, kOwnsKeys);
+    const auto take = [&](int column, const Features& own, const Features& theirs) {
       const Features &query = kOwnsKeys ? theirs : own, &key = kOwnsKeys ? own : theirs;
       Vector sums[kVectorTables] = {key.x, {}, key.y};
-      add_rows(sums, pair.slot, column);
-      if (wanted < view_.channels) {
-        pair.logit = add_dot(pair.logit, query.x, sums[kTableQ]);
-        if (view_.tables[kTableK]) pair.logit = add_dot(pair.logit, key.x, sums[kTableK]);
-        pair.weight_grad = add_dot(pair.weight_grad, query.y, sums[kTableV]);
+      add_rows(sums, pair.slot, column < view_.channels ? column : 0);
+      if (column < view_.channels) {
+        dots[0] = add_dot(dots[0], query.x, sums[kTableQ]);
+        if (view_.tables[kTableK]) dots[0] = add_dot(dots[0], key.x, sums[kTableK]);
+        if (pass != Pass::forward) dots[1] = add_dot(dots[1], query.y, sums[kTableV]);
       }
-      if (slice == slice_) {
-        pair.summand =
-            kOwnsKeys ? query.x + sums[kTableK] : sums[pass == Pass::forward ? kTableV : kTableQ];
-        pair.dout = query.y;
-      }
+      if (column != column_) return;
+      pair.summand =
+          kOwnsKeys ? query.x + sums[kTableK] : sums[pass == Pass::forward ? kTableV : kTableQ];
+      pair.dout = query.y;
+    };
+    if (teams_.slices == 1) take(column_, held_, features(given, kOwnsKeys));
+#pragma unroll 1
+    for (int slice = 0; slice < teams_.slices && teams_.slices > 1; ++slice) {
+      const int column = (slice * teams_.lanes + lane_) * V;
+      take(column, features(read(own_.point, column, !kOwnsKeys), !kOwnsKeys),
+           features(read(other, column, kOwnsKeys), kOwnsKeys));
     }
-    pair.logit = reduce_lanes(pair.logit, 1, teams_.lanes, Plus{});
-    if (pass != Pass::forward) {
-      pair.weight_grad = reduce_lanes(pair.weight_grad, 1, teams_.lanes, Plus{});
+#pragma unroll
+    for (int bit = 1; bit < kWarp; bit *= 2) {
+      if (bit < teams_.lanes) dots = add_across_lanes(dots, bit, 2 * bit);
     }
+    pair.logit = dots[0], pair.weight_grad = dots[pass != Pass::forward];
   }
 
   // Calls take(pair, whether it counts) for each other, and carry() after each piece of them. The
@@ -254,16 +264,17 @@ class GeneralSweep {
     };
     int other = point_at(0), next = point_at(1);
     int64_t there = coordinate(others(), other);
+    Given coming = read(other, column_, kOwnsKeys);
     const int64_t here = coordinate(own(), own_.point);
 #pragma unroll 1
     for (unsigned j = 0; j < longest; ++j) {
       const int row =
           kOwnsKeys ? row_of_pair(there, here, view_.rows) : row_of_pair(here, there, view_.rows);
-      Pair pair{static_cast<int>(own_.begin + j),
-                lane_ < view_.axes ? lane_ * view_.rows + row : 0};
+      Pair pair{lane_ < view_.axes ? lane_ * view_.rows + row : 0};
+      if (kOwnsKeys && j < size) pair.query = view_.summaries_of(head_)[own_.begin + j];
       const int after_next = point_at(j + 2);
       there = coordinate(others(), next);
-      complete(pair, other);
+      complete(pair, other, std::exchange(coming, read(next, column_, kOwnsKeys)));
       other = next;
       next = after_next;
       take(pair, j < size);
@@ -308,30 +319,29 @@ class GeneralSweep {
     if (sizeof(T) == 2 && view_.kind == Kind::tables && __any_sync(kAllLanes, is_redone)) {
       // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
       const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
-      return {softmax.highest, normaliser(softmax.sum), softmax.mean()[0]};
+      return {softmax.highest, normaliser(softmax.sum), -softmax.mean()[0]};
     }
     A delta = 0;
     for (int column = lane_ * V; column < view_.channels; column += teams_.lanes * V) {
-      const auto of = pack_at(own_.point, column);
+      const auto of = [&](Rows<T> x) { return widen(pack_at(own_.point, column)(x)); };
       delta = add_dot(
           delta, of(view_.queries.dout),
           kHasRest<T> ? of(view_.queries.out) + of(view_.queries.rest) : of(view_.queries.out));
     }
     const Stats<A> stats = view_.queries.stats[view_.row_of(own_.point, head_)];
-    return {stats[0], normaliser(stats[1]), reduce_lanes(delta, 1, teams_.lanes, Plus{})};
+    return {stats[0], normaliser(stats[1]), -reduce_lanes(delta, 1, teams_.lanes, Plus{})};
   }
 
   __device__ __forceinline__ void pull_back(int64_t position) const {
-    Summary<A>* const summaries = view_.summaries_of(head_);
     Summary<A> query = kOwnsKeys ? Summary<A>{} : summarise();
-    if (!kOwnsKeys && writes() && column_ == 0) summaries[position] = query;
+    if (!kOwnsKeys && writes() && column_ == 0) view_.summaries_of(head_)[position] = query;
 
     Vector result = {}, dv = {}, result_piece = {}, dv_piece = {};
     const bool has_sums = view_.sums.size > 0 && left_ == Left::result_and_sums;
     const auto take = [&](const Pair& pair, bool counts) {
-      if (kOwnsKeys && counts) query = summaries[pair.position];
+      if (kOwnsKeys) query = pair.query;
       const A weight = query.weight(pair.logit);
-      const A logit_grad = softmax_grad(weight, pair.weight_grad, query.delta);
+      const A logit_grad = softmax_grad(weight, pair.weight_grad, -query.minus_delta);
       if (view_.sums.size > 0 && !keeps_histograms()) {
         add_pair(pair.slot, weight, logit_grad, counts && has_sums);
       }
@@ -354,13 +364,15 @@ class GeneralSweep {
     if (kOwnsKeys) write(view_.dv, dv);
   }
 
-  // The thread's pack of a row of a table's sums; the very first thread of a team has the bias.
-  __device__ __forceinline__ A* sum_of(int table, int axis, int slot) const {
-    if (!view_.sums.wants(table) || column_ >= (table == kTableBias ? 1 : view_.channels))
-      return nullptr;
-    const int64_t row = axis * int64_t{view_.sums.rows - view_.rows} + view_.sums.margin + slot;
-    return view_.sums_of(part_, head_) + view_.sums.starts[table] +
-           (table == kTableBias ? row : row * view_.sums.channels + column_);
+  // Adds the thread's pack to a row of a table's sums. The very first thread of a team has the
+  // bias.
+  __device__ __forceinline__ void add_to_sums(Table table, int axis, int slot,
+                                              const Vector& terms) const {
+    if (!view_.sums.wants(table) || column_ >= (table == kTableBias ? 1 : view_.channels)) return;
+    const int row = axis * (view_.sums.rows - view_.rows) + view_.sums.margin + slot;
+    A* const sums = sums_ + view_.sums.starts[table];
+    if (table == kTableBias) return void(atomicAdd(sums + row, terms[0]));
+    atomic_add(sums + add_product(column_, row, view_.sums.channels), terms);
   }
 
   // Without histograms. The whole warp calls this.
@@ -368,11 +380,10 @@ class GeneralSweep {
 #pragma unroll 1
     for (int a = 0; a < view_.axes; ++a) {
       const int slot = __shfl_sync(kAllLanes, own_slot, a, teams_.lanes);
-      if (!adds) continue;
-      if (A* const sum = sum_of(kOwnTable, a, slot)) atomic_add(sum, held_.x * logit_grad);
-      if (kOwnsKeys) continue;
-      if (A* const sum = sum_of(kTableV, a, slot)) atomic_add(sum, held_.y * weight);
-      if (A* const sum = sum_of(kTableBias, a, slot)) atomicAdd(sum, logit_grad);
+      if (adds) add_to_sums(kOwnTable, a, slot, held_.x * logit_grad);
+      if (!adds || kOwnsKeys) continue;
+      add_to_sums(kTableV, a, slot, held_.y * weight),
+          add_to_sums(kTableBias, a, slot, {logit_grad});
     }
   }
 
@@ -395,10 +406,8 @@ class GeneralSweep {
           total += *bin;
         }
         const int axis = slot / view_.rows;
-        A* const target = which ? sum_of(kTableV, axis, slot) : sum_of(kOwnTable, axis, slot);
-        if (target) atomic_add(target, sum);  // which need not be waited for
-        if (A* const bias = sum_of(kTableBias, axis, slot); bias && which == 0)
-          atomicAdd(bias, total);
+        which ? add_to_sums(kTableV, axis, slot, sum) : add_to_sums(kOwnTable, axis, slot, sum);
+        if (which == 0) add_to_sums(kTableBias, axis, slot, {total});
       }
     }
   }
@@ -408,13 +417,14 @@ class GeneralSweep {
   const int lane_, team_, slice_, head_, part_, column_;
   const int sharers_;  // the teams that take one row
   A *const tables_, *const bins_;
+  A* const sums_ = view_.sums_of(part_, head_);
   Member own_;
   Left left_;
   Features held_;  // of the own position, in this block's slice
 };
 
 template <typename T, Pass pass>
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kTeamThreads, 2)
     window_general_kernel(const __grid_constant__ WindowView<T> view, Teams<Acc<T>> teams) {
   extern __shared__ uint4 shared[];
   if (view.kind != Kind::none && *view.left_count == 0) return;

@@ -272,7 +272,7 @@ class LookupSweep {
     Summary<float> own;
     if (!kOwnsKeys) {
       own = {stats[0], normaliser(stats[1]),
-             reduce_lanes(add_dot(0.f, y_, out), 1, kLanes, Plus{})};
+             -reduce_lanes(add_dot(0.f, y_, out), 1, kLanes, Plus{})};
       if (lane_ == 0 && own_.end > 0) summaries_[position] = own;
     }
     const bool has_bins = has_sums() && lane_ < Traits::axes(view_);
@@ -284,7 +284,7 @@ class LookupSweep {
         const Pair pair = complete(other);
         const Summary<float>& query = kOwnsKeys ? other.summary : own;
         const float weight = query.weight(counts ? pair.logit : -INFINITY);
-        const float logit_grad = softmax_grad(weight, pair.weight_grad, query.delta);
+        const float logit_grad = softmax_grad(weight, pair.weight_grad, -query.minus_delta);
         sums[0] = sums[0] + pair.summand * logit_grad;
         sums[1] = sums[1] + pair.dout * weight;
         if (has_bins && counts) {

@@ -10,24 +10,19 @@
 
 namespace pointattn::attention::window {
 
-// Takes `words` as 2 N elements of two bytes, and returns the N of them from the `shift`-th on. The
-// shift, of N at most, differs by lane, so it is made of selects: by 4, by 2, and by 1 or 2.
+// Takes `words` as 2 N elements of two bytes, and moves the N from the `shift`-th on to the front.
+// The shift, of N at most, differs by lane, so it is made of selects, and last of one by up to 2.
 template <int N>
-__device__ __forceinline__ Pack<uint32_t, 4> shifted(const uint32_t (&words)[N], int shift) {
-  const int even = min(shift, N - 1) & 6;
-  uint32_t coarse[N / 2 + 2], fine[N / 2 + 1];
-  Pack<uint32_t, 4> result = {};
+__device__ __forceinline__ void shift_down(uint32_t (&words)[N], int shift) {
+  const int even = min(shift, N - 1) & (N > 8 ? 14 : 6);
 #pragma unroll
-  for (int w = 0; w < N / 2 + 2; ++w) {
-    coarse[w] = even & 4 && w + 2 < N ? words[(w + 2) % N] : words[w];
+  for (int i = N > 8 ? 0 : N; i < 3 * N; ++i) {
+    const int by = 4 >> i / N, w = i % N;
+    if (w + by < N) words[w] = even & 2 * by ? words[w + by] : words[w];
   }
 #pragma unroll
-  for (int w = 0; w < N / 2 + 1; ++w) fine[w] = even & 2 ? coarse[w + 1] : coarse[w];
-#pragma unroll
-  for (int w = 0; w < N / 2; ++w) {
-    result[w] = __funnelshift_rc(fine[w], fine[w + 1], 16 * (shift - even));
-  }
-  return result;
+  for (int w = 0; w < N / 2; ++w)
+    words[w] = __funnelshift_rc(words[w], words[w + 1], 16 * (shift - even));
 }
 
 template <typename Traits>
@@ -49,15 +44,15 @@ class OneHot {
   // columns hold their values in the order 0 4 1 5 2 6 3 7. Infinite terms of logits become NaN,
   // since an overflow to -inf would pass for a mask.
   template <bool kAreOfLogits>
-  __device__ __forceinline__ static void store_by_value(const uint32_t (&lines)[kOfAxis / 4],
-                                                        int axis, int first_line, void* row) {
+  __device__ __forceinline__ static void store_by_value(uint32_t (&lines)[kOfAxis / 4], int axis,
+                                                        int first_line, void* row) {
     const int apart = first_line - threadIdx.x % 4;
-    const Pack<uint32_t, 4> values = shifted(lines, (apart + 3) >> 2);
+    shift_down(lines, (apart + 3) >> 2);
     uint32_t* const target = static_cast<uint32_t*>(row) + axis * kOfAxis / 2 + (-apart & 3);
 #pragma unroll
     for (int w = 0; w < kOfAxis / 8; ++w) {
-      const __half2 two = same_bits<__half2>(values[w]);
-      target[4 * w] = kAreOfLogits ? same_bits<uint32_t>(__hfma2(two, __half2{}, two)) : values[w];
+      const __half2 two = same_bits<__half2>(lines[w]);
+      target[4 * w] = kAreOfLogits ? same_bits<uint32_t>(__hfma2(two, __half2{}, two)) : lines[w];
     }
   }
 

@@ -2,9 +2,9 @@
 // the sum of the parts' table gradients.
 #pragma once
 
-#include "attention/window/cuda/choice.cuh"
 #include "attention/window/cuda/general.cuh"
-#include "core/arena.h"
+#include "attention/window/cuda/tuned.cuh"
+#include "core/choices.h"
 
 namespace pointattn::attention::window {
 
@@ -64,8 +64,8 @@ PartSums<Acc<T>> plan_sums(const WindowView<T>& view, const TermTensors& dterms)
   PartSums<Acc<T>> sums = {};
   int rows = view.rows;
   if (const int middle = (rows - 1) / 2; view.kind == Kind::tables) {
-    sums.margin = std::max(kMostValues - 1 - middle, 0);
-    rows = sums.margin + std::max(rows, middle + kMostValues);
+    sums.margin = std::max(values_of(view.tiers - 1) - 1 - middle, 0);
+    rows = sums.margin + std::max(rows, middle + values_of(view.tiers - 1));
   }
   sums.rows = static_cast<int>(ceil_div(rows, kFragment) * kFragment);
   sums.channels = std::max(tuned_channels(view.channels), view.channels);
@@ -84,12 +84,8 @@ Teams<Acc<T>> plan_teams(const Launcher& launch, const WindowView<T>& view, int 
   const int lanes = lanes_for(std::max(packs, view.axes));
   const int64_t table = view.has_vector_tables() ? int64_t{view.table_rows} * view.channels : 0;
   const bool fits = kVectorTables * table * sizeof(Acc<T>) <= launch.most_shared_bytes() / 2;
-  return {lanes,
-          static_cast<int>(ceil_div(packs, lanes)),
-          histograms,
-          view.table_rows | 1,
-          fits ? static_cast<int>(table) : 0,
-          view.template has_packs<kSumWidth<T>>()};
+  return {lanes, static_cast<int>(ceil_div(packs, lanes)), histograms, view.table_rows | 1,
+          fits ? static_cast<int>(table) : 0};
 }
 
 template <Pass pass, typename T>
@@ -107,7 +103,7 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
   const size_t shared_bytes = teams.before_bins() * sizeof(A) + (spills ? 0 : histogram_bytes);
   const auto general = window_general_kernel<T, pass>;
 
-  const std::vector<Tuned<T>> kernels = tuned_kernels<pass>(launch, view, takes_cubic(view));
+  const std::vector<Tuned<T>> kernels = tuned_kernels<pass>(launch, view);
   int64_t parts = 0, tile = teams.count();
   if (kernels.empty()) {
     const int waves = with_sums || teams.staged || view.kind == Kind::plain ? 1 : kWavesWithoutSums;
@@ -134,7 +130,7 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
     note_choice(tuned.name);
     launch(tuned.kernel, ceil_div(parts, tuned.parts) * view.heads, tuned.threads,
            tuned.shared_bytes, view);
-    view.served_values = Cubic::kValues;
+    view.served_values = tuned.values;
     view.claims += view.heads;
   }
   launch(general, parts * per_part, kTeamThreads, shared_bytes, view, teams);

@@ -24,7 +24,7 @@ __global__ void summarise_kernel(const __grid_constant__ PlainCall<T> call, int 
     const auto& [q, dout, out, rest, all_stats] = view.queries;
     delta = add_dot(delta, of(dout), kHasRest<T> ? of(out) + of(rest) : of(out));
   }
-  Summary<float> summary{stats[0], normaliser(stats[1]), reduce_lanes(delta, 1, lanes, Plus{})};
+  Summary<float> summary{stats[0], normaliser(stats[1]), -reduce_lanes(delta, 1, lanes, Plus{})};
   summary.lse = lse_of<T>(summary);
   if (team >= rows) return;
   const int64_t row = add_product(position, head, view.of_queries.count);
@@ -56,22 +56,23 @@ __global__ void write_dq_kernel(const __grid_constant__ PlainCall<T> call) {
 template <typename T, int kChannels = kFragment, typename F>
 auto dispatch_plain(int channels, F f) {
   if constexpr (kChannels < kMostPlainChannels) {
-    if (channels > kChannels) return dispatch_plain<T, 2 * kChannels>(channels, f);
+    constexpr int kNext = sizeof(T) == 2 && kChannels < 32 ? kChannels + 8 : 2 * kChannels;
+    if (channels > kChannels) return dispatch_plain<T, kNext>(channels, f);
   }
   return f.template operator()<kChannels>();
 }
 
-template <int kChannels, Pass pass, Form form = Form::usual, typename T>
+template <int kChannels, Pass pass, bool kAddsDq = false, typename T>
 void launch_plain(const Launcher& launch, const PlainCall<T>& call) {
   const auto launch_as = [&]<bool kIsTuring>() {
-    using Kernel = PlainSweep<T, kChannels, pass, form, kIsTuring>;
+    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, kIsTuring>;
     constexpr size_t kBytes = sizeof(typename Kernel::Shared);
     static_assert(kBytes <= (kIsTuring && sizeof(T) == 2 ? 64 : 99) << 10);
     const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
-    launch(window_plain_kernel<T, kChannels, pass, form>, tiles * call.view.heads * Kernel::kSlices,
-           Kernel::kThreads, kBytes, call);
+    launch(window_plain_kernel<T, kChannels, pass, kAddsDq>,
+           tiles * call.view.heads * Kernel::kSlices, Kernel::kThreads, kBytes, call);
   };
-  note_choice(form == Form::adds_dq ? "window.plain.one_pass" : "window.plain");
+  note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
   launch.architecture() < 80 ? launch_as.template operator()<true>()
                              : launch_as.template operator()<false>();
 }
@@ -85,21 +86,17 @@ void summarise(const Launcher& launch, const PlainCall<T>& call) {
 }
 
 template <typename T>
-void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view, Form form) {
+void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view, bool adds_dq) {
   PlainCall<T> call{view, {}, view.template has_packs<kLoadWidth<T>>()};
   dispatch_plain<T>(view.channels, [&]<int kChannels>() {
-    if constexpr (has_form<T>(Form::small, kChannels)) {
-      if (form == Form::small)
-        return launch_plain<kChannels, Pass::forward, Form::small>(launch, call);
-    }
     if (!view.summaries) return launch_plain<kChannels, Pass::forward>(launch, call);
-    if constexpr (has_form<T>(Form::adds_dq, kChannels)) {
-      if (form == Form::adds_dq) {
+    if constexpr (sizeof(T) == 2 && kChannels <= kMostOnePassChannels) {
+      if (adds_dq) {
         call.dq.units = DqSums::units_for(view.channels);
         const int64_t units = int64_t{view.of_queries.count} * view.heads * call.dq.units;
         call.dq.data = arena.allocate<Pack<float, 4>>(units);
         summarise(launch, call);
-        launch_plain<kChannels, Pass::keys, Form::adds_dq>(launch, call);
+        launch_plain<kChannels, Pass::keys, true>(launch, call);
         return launch(write_dq_kernel<T>, ceil_div(units, kThreads), kThreads, 0, call);
       }
     }
@@ -111,6 +108,6 @@ void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view, 
 
 // Each type has a file of its own, so that they compile side by side.
 #define POINTATTN_INSTANTIATE_PLAIN(T) \
-  template void run_plain(const Launcher&, Arena&, const WindowView<T>&, Form);
+  template void run_plain(const Launcher&, Arena&, const WindowView<T>&, bool);
 
 }  // namespace pointattn::attention::window

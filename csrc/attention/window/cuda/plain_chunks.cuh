@@ -75,15 +75,16 @@ __device__ __forceinline__ void add_row_sums(Accumulator& c, const Parts<T>& a) 
 // Rows of one head of a tensor. The channels that it lacks must have been cleared.
 template <typename T, int kRows, int kChannels>
 struct Chunk {
+  static constexpr bool kEndsInHalf = kChannels % kFragment > 0;  // of a fragment
   static constexpr bool kIsSwizzled = kChannels >= (kParts<T> == 1 ? 64 : 256);
-  using Part = Matrix<PartType<T>, kRows, kChannels, kIsSwizzled>;
+  using Part = Matrix<PartType<T>, kRows, std::bit_ceil<unsigned>(kChannels), kIsSwizzled>;
 
   Part parts[kParts<T>];
 
   // The factor that begins here, for Hopper's products.
   __device__ __forceinline__ uint64_t describe(int row, int channel) const {
-    const auto* const first = parts[0].elements + row * Part::kPitch + Part::place(0, channel);
-    return Swizzled<8>::describe(reinterpret_cast<const uint4*>(first), kRows * 8);
+    const uint64_t start = Swizzled<8>::describe(reinterpret_cast<const uint4*>(parts), kRows * 8);
+    return start >> 32 << 32 | uint32_t(start) + row * 8 + Part::place(0, channel) / 8;
   }
 
   // Its rows are the columns of the product, or with kSumsOverRows its channels are.
@@ -120,7 +121,8 @@ struct Chunk {
 template <int V, int kThreads, typename T, int kRows, int kChannels>
 __device__ __forceinline__ void gather_chunk(Chunk<T, kRows, kChannels>& chunk, Rows<T> rows,
                                              const int (&points)[kRows], int head, int channels) {
-  constexpr int kLanes = std::min(kChannels / kLoadWidth<T>, 8), kRowsAtOnce = kThreads / kLanes;
+  constexpr int kLanes = std::min(std::bit_ceil<unsigned>(kChannels) / kLoadWidth<T>, 8u),
+                kRowsAtOnce = kThreads / kLanes;
   using Part = typename Chunk<T, kRows, kChannels>::Part;
   const int row = threadIdx.x / kLanes, channel = threadIdx.x % kLanes * V;
   const auto start = reinterpret_cast<uint64_t>(rows.data + uint32_t(head * channels + channel));

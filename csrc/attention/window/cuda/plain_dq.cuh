@@ -19,9 +19,11 @@ struct DqSums {
   __device__ static int channel_of(int unit) { return unit / 4 * kFragment + unit % 4 * 2; }
 };
 
-// The shares of a block's warps, for a chunk of queries with kDepth fragments of channels.
-template <int kWarps, int kChunk, int kDepth>
+// The shares of a block's warps, for a chunk of queries.
+template <int kWarps, int kChunk, int kChannels>
 struct DqShares {
+  static constexpr int kDepth = ceil_div(kChannels, kFragment);
+
   Pack<float, 4> of[kWarps][kDepth * kChunk * 4];
 
   // For the fragment of queries at `row`. `keys` are the warp's own, transposed.
@@ -35,7 +37,8 @@ struct DqShares {
       const Fragment by_query{transposed(x[0]), transposed(x[2]), transposed(x[1]),
                               transposed(x[3])};
 #pragma unroll
-      for (int d = 0; d < kDepth; ++d) multiply<T>(dq[d], by_query, keys[f][d]);
+      for (int i = 0; i < kChannels / 8; ++i)
+        multiply_half<T>(dq[i / 2], by_query, keys[f][i / 2], i % 2);
     }
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) set(row, d, dq[d]);

@@ -37,7 +37,14 @@ __device__ __forceinline__ void dot_others(Accumulator (&sums)[kFragments][kCoun
       const int d = i / kCount, n = i % kCount;
       const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) multiply(sums[f][n], own[f][d], factor);
+      for (int f = 0; f < kFragments; ++f) {
+        if (Others::kEndsInHalf && d + 1 == kDepth) {
+          const Fragment &a = own[f][d].of[0], &b = factor.of[0];
+          for (int w : {0, 2}) mma<PartType<T>>(sums[f][n].values + 2 * w, a[0], a[1], b[w]);
+        } else {
+          multiply(sums[f][n], own[f][d], factor);
+        }
+      }
     }
   }
 }

@@ -4,8 +4,8 @@
 // Warp:   a few fragments of own positions, in registers. It takes a chunk of others without masks
 //         if all pairs count, and otherwise the fragments that have any, one by one. On Hopper,
 //         four warps multiply wide heads together where there is no mask.
-// Shared: two chunks, of which one is being gathered. For narrow heads the exponentials bound the
-//         speed, so the keys' pass can also find dq, as plain_dq.cuh describes.
+// Shared: two chunks, of which one is being gathered. For narrow heads the exponentials are much
+//         of the work, so the keys' pass can also find dq, as plain_dq.cuh describes.
 // A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
 // whose result is not finite is left to the general kernel.
 #pragma once
@@ -13,7 +13,8 @@
 #include "attention/window/cuda/plain_dq.cuh"
 #include "attention/window/cuda/plain_products.cuh"
 #include "attention/window/cuda/plain_shapes.cuh"
-#include "attention/window/cuda/softmax.cuh"
+#include "attention/window/cuda/row_target.cuh"
+#include "primitives/cuda/ring.cuh"
 
 namespace pointattn::attention::window {
 
@@ -24,21 +25,27 @@ struct PlainCall {
   bool has_wide_packs;  // whether rows can be copied 16 bytes at a time
 };
 
-template <typename T, int kChannels, Pass pass, Form form, bool kIsTuring>
+template <typename T, int kChannels, Pass pass, bool kAddsDq, bool kIsTuring>
 class PlainSweep {
  public:
-  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, form, kIsTuring);
-  static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = 4;
+  static constexpr PlainShape kShape = plain_shape<T>(kChannels, pass, kAddsDq, kIsTuring);
+  static constexpr int kFragments = kShape.fragments, kChunk = kShape.chunk, kWarps = kShape.warps;
   static constexpr int kSlices = kShape.slices, kStep = kShape.step, kBlocks = kShape.blocks;
   static constexpr int kThreads = kWarps * kWarp, kTile = kWarps * kFragments * kFragment;
-  static constexpr int kDepth = kChannels / kFragment, kResults = kDepth / kSlices;
-  static constexpr bool kOwnsKeys = pass == Pass::keys, kAddsDq = form == Form::adds_dq;
+  static constexpr int kDepth = ceil_div(kChannels, kFragment), kResults = kDepth / kSlices;
+  static constexpr bool kOwnsKeys = pass == Pass::keys;
+  using Others = Chunk<T, kChunk, kChannels>;
+
+  // Of two queries. Their deltas are there twice, as the sum with which a product begins.
+  struct alignas(16) Summaries {
+    float minus_delta[4], lse[2], normaliser[2];
+  };
 
   struct Stage {
-    Chunk<T, kChunk, kChannels> x, y;  // k and v, or q and dout
+    Others x, y;  // k and v, or q and dout
     int points[kChunk];
-    Summary<float> summaries[kOwnsKeys ? kChunk : 1];
-    std::conditional_t<kAddsDq, DqShares<kWarps, kChunk, kDepth>, Pack<float, 4>> dq;
+    Summaries summaries[kOwnsKeys ? kChunk / 2 : 1];
+    std::conditional_t<kAddsDq, DqShares<kWarps, kChunk, kChannels>, Pack<float, 4>> dq;
   };
 
   struct Shared {
@@ -74,29 +81,31 @@ class PlainSweep {
   }
 
  private:
-  using Others = Chunk<T, kChunk, kChannels>;
   static constexpr bool kJoinsWarps = kHasWarpgroups<T> && Others::kIsSwizzled;
 
   __device__ __forceinline__ const Positions& own() const { return view_.own(pass); }
   __device__ __forceinline__ float to_exponent() const { return view_.scale * kLog2e; }
   __device__ __forceinline__ static bool is_large(Span x) { return x.end - x.begin >= kTile; }
-  __device__ __forceinline__ static int warp() { return threadIdx.x / kWarp; }
+  __device__ __forceinline__ static int warp() { return uniform(threadIdx.x / kWarp); }
 
   // In the tile, for the lane's r-th row of fragment f.
   __device__ __forceinline__ static int own_row(int f, int r) {
-    return (warp() * kFragments + f) * kFragment + lane_row() + 8 * r;
+    return (threadIdx.x / kWarp * kFragments + f) * kFragment + lane_row() + 8 * r;
   }
 
   __device__ __forceinline__ Span window_at(unsigned position) const {
     const int window = own().members[position].window;
-    return {unsigned(own().ptr[window]), unsigned(own().ptr[window + 1])};
+    return {uniform(own().ptr[window]), uniform(own().ptr[window + 1])};
+  }
+
+  // The others from the first of one own position to the last of another.
+  __device__ __forceinline__ Span others_of(unsigned first, unsigned last) const {
+    return {uniform(own().members[first].begin), uniform(own().members[last].end)};
   }
 
   __device__ __forceinline__ void clear_chunks() const {
-    for (Stage& stage : shared_.stages) {
-      for (int i = threadIdx.x; i < 2 * sizeof(stage.x) / sizeof(uint4); i += kThreads) {
-        reinterpret_cast<uint4*>(&stage)[i] = {};
-      }
+    for (int i = threadIdx.x; i < 2 * sizeof(Others) / sizeof(uint4); i += kThreads) {
+      for (Stage& stage : shared_.stages) reinterpret_cast<uint4*>(&stage)[i] = {};
     }
   }
 
@@ -124,16 +133,18 @@ class PlainSweep {
       gather_both.template operator()<kPlainPack>();
     }
     if (kOwnsKeys && threadIdx.x < kChunk) {
-      start_copy(stage.summaries + threadIdx.x,
-                 view_.summaries_of(head_) + min(first + threadIdx.x, end - 1));
+      const auto& source = view_.summaries_of(head_)[min(first + threadIdx.x, end - 1)];
+      auto& [minus_delta, lse, normaliser] = stage.summaries[threadIdx.x / 2];
+      const int i = threadIdx.x % 2;
+      for (int j : {i, i + 2}) start_copy<4>(minus_delta + j, &source.minus_delta);
+      start_copy<4>(lse + i, &source.lse), start_copy<4>(normaliser + i, &source.normaliser);
     }
     locate(later, first + kChunk, end);
     end_copy_group();
   }
 
   __device__ __forceinline__ void take_tile(Span tile) {
-    const Span others{unsigned(own().members[tile.begin].begin),
-                      unsigned(own().members[tile.end - 1].end)};
+    const Span others = others_of(tile.begin, tile.end - 1);
     Member members[2 * kFragments];
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) members[i] = own().members[own_position(tile, i)];
@@ -145,9 +156,6 @@ class PlainSweep {
       gather(shared_.stages[0], shared_.stages[1], others.begin, others.end);
     }
     load_own(tile, members);
-    if (kJoinsWarps) {
-      all_ = {unsigned(own().members[tile.end - 1].begin), unsigned(own().members[tile.begin].end)};
-    }
     int turn = 0;
     unsigned first = others.begin;
     for (; first < others.end; first += kChunk, turn ^= 1) {
@@ -158,7 +166,7 @@ class PlainSweep {
       if (first + kChunk < others.end)
         gather(idle, shared_.stages[turn], first + kChunk, others.end);
       if (kAddsDq && first > others.begin) add_dq(idle, first - kChunk, others.end);
-      take_chunk(shared_.stages[turn], first);
+      take_chunk(shared_.stages[turn], first, first == others.begin);
     }
     if (kAddsDq && first > others.begin) {
       __syncthreads();
@@ -191,7 +199,8 @@ class PlainSweep {
         for (int half = 0; half < 2 * kDepth; ++half) {
           const int channel = 8 * half + lane_column();
           Word<2 * sizeof(T)> pair = {};
-          if (channel < view_.channels) pair = same_bits<decltype(pair)>(load<2>(source + channel));
+          if (8 * half < kChannels && channel < view_.channels)
+            pair = same_bits<decltype(pair)>(load<2>(source + channel));
           target[half / 2].set(half % 2 * 2 + r, same_bits<Pack<T, 2>>(pair));
         }
       };
@@ -200,7 +209,7 @@ class PlainSweep {
       if (pass == Pass::forward) softmax_[f].begin(r);
       if (pass == Pass::queries) {
         const Summary<float> summary = view_.summaries_of(head_)[own_position(tile, i)];
-        lse_[f][r] = summary.lse, delta_[f][r] = summary.delta;
+        lse_[f][r] = summary.lse, minus_delta_[f][r] = summary.minus_delta;
       }
     }
 #pragma unroll
@@ -215,83 +224,78 @@ class PlainSweep {
       }
     }
     __syncwarp();
-    const int row = warp() * kFragments * kFragment;
-    const Span upper = shared_.others[row],
-               lower = shared_.others[row + kFragments * kFragment - 1];
-    const bool is_idle = tile.begin + row >= tile.end;
-    any_ = {upper.begin, is_idle ? 0 : lower.end};
-    all_ = {lower.begin, is_idle ? 0 : upper.end};
+    const auto span_of = [&](int warps, bool is_common) {
+      const unsigned rows = warps * kFragments * kFragment;
+      const unsigned first = tile.begin + warp() / warps * rows,
+                     last = min(first + rows, tile.end) - 1;
+      return first > last ? Span{} : is_common ? others_of(last, first) : others_of(first, last);
+    };
+    any_ = span_of(1, false), all_ = span_of(kJoinsWarps ? 4 : 1, true);
   }
 
-  __device__ __forceinline__ void take_chunk(Stage& stage, unsigned first) {
+  __device__ __forceinline__ void take_chunk(Stage& stage, unsigned first, bool begins) {
     if (first >= all_.begin && first + kChunk <= all_.end) {
 #pragma unroll 1
-      for (int row = 0; row < kChunk; row += kStep * kFragment) step<kStep, false>(stage, row, 0);
+      for (int row = 0; row < kChunk; row += kStep * kFragment) {
+        step<kStep, false>(stage, row, 0, std::exchange(begins, false));
+      }
       return;
     }
 #pragma unroll 1
     for (int row = 0; row < kChunk; row += kFragment) {
       if (first + row < any_.end && first + row + kFragment > any_.begin) {
-        step<1, true>(stage, row, first + row);
+        step<1, true>(stage, row, first + row, begins);
       } else if constexpr (kAddsDq) {
         for (int d = 0; d < kDepth; ++d) stage.dq.set(row, d, {});
       }
     }
   }
 
-  // A bit for each element of an Accumulator, set where the pair counts.
-  __device__ __forceinline__ unsigned mask(int f, unsigned position) const {
-    unsigned bits = 0;
+  template <int kCount>
+  __device__ __forceinline__ void mask_all(Accumulator (&logits)[kFragments][kCount],
+                                           unsigned position) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      bits |= (columns_among(shared_.others[own_row(f, r)], position) & 0x303) << 2 * r;
-    }
-    return bits % 16 | bits >> 4;
+    for (int f = 0; f < kFragments; ++f)
+      mask(logits[f], shared_.others[own_row(f, 0)], shared_.others[own_row(f, 1)], position);
   }
 
   template <int kCount, bool kIsMasked>
-  __device__ __forceinline__ void step(Stage& stage, int row, unsigned position) {
-    constexpr bool kJoins = kJoinsWarps && !kIsMasked;
+  __device__ __forceinline__ void step(Stage& stage, int row, unsigned position, bool is_wary) {
     if constexpr (pass == Pass::forward) {
-      Accumulator logits[kFragments][kCount];
-      with_products<kJoins>([&] { dot_others<kJoins>(logits, x_, stage.x, row); }, logits);
-#pragma unroll
-      for (int f = 0; f < kFragments && kIsMasked; ++f) {
-        const unsigned bits = mask(f, position);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) logits[f][0][e] = bits >> e & 1 ? logits[f][0][e] : -INFINITY;
-      }
-      attend<kJoins>(stage, logits, row);
+      attend<kCount, kIsMasked, kJoinsWarps && !kIsMasked>(stage, row, position, is_wary);
     } else {
-      pull_back<kCount, kIsMasked, kJoins>(stage, row, position);
+      pull_back<kCount, kIsMasked, kJoinsWarps && !kIsMasked>(stage, row, position);
     }
   }
 
-  template <bool kJoins, int kCount>
-  __device__ __forceinline__ void attend(const Stage& stage,
-                                         Accumulator (&logits)[kFragments][kCount], int row) {
-    float highest[kFragments][2], excess = -INFINITY;
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const int f = i / 2, r = i % 2;
-      highest[f][r] = highest_of(logits[f], r);
-      excess = fmax(excess, fma(highest[f][r], to_exponent(), -softmax_[f].reference[r]));
-    }
-    if (__any_sync(kAllLanes, excess > kHeadroom)) raise(highest);
+  // Only a wary step looks for its highest logits. Another is repeated if its weights are too
+  // large, which a warp that has joined others could not do alone.
+  template <int kCount, bool kIsMasked, bool kJoins>
+  __device__ __forceinline__ void attend(const Stage& stage, int row, unsigned position,
+                                         bool is_wary) {
     Parts<T> weights[kCount][kFragments];
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) {
+    Accumulator sums[kFragments];
+#pragma unroll 1
+    for (is_wary |= kIsMasked || kJoins;; is_wary = true) {
+      Accumulator logits[kFragments][kCount];
+      with_products<kJoins>([&] { dot_others<kJoins>(logits, x_, stage.x, row); }, logits);
+      if (kIsMasked) mask_all(logits, position);
+      if (is_wary) raise(logits);
+      float total = 0;  // In float32, an infinite weight makes it NaN.
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
+        sums[f] = {};
 #pragma unroll
-        for (int e = 0; e < 8; ++e) {
-          logits[f][n][e] =
-              weight_of<T>(logits[f][n][e], to_exponent(), softmax_[f].reference[half_of(e)]);
+        for (int n = 0; n < kCount; ++n) {
+          weights[n][f].set(softmax_[f].weights(logits[f][n], to_exponent()));
+          add_row_sums(sums[f], weights[n][f]);
         }
-        weights[n][f].set(logits[f][n]);
-        add_row_sums(softmax_[f].sum, weights[n][f]);
+        total += sums[f][0] + sums[f][2];
       }
+      if (is_wary || __all_sync(kAllLanes, total <= kLargestSum)) break;
     }
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) softmax_[f].sum.add(sums[f], 1, 1);
     const auto weigh_all = [&] {
 #pragma unroll
       for (int n = 0; n < kCount; ++n)
@@ -300,53 +304,48 @@ class PlainSweep {
     with_products<kJoins>(weigh_all, result_);
   }
 
-  __device__ __forceinline__ void raise(const float (&logits)[kFragments][2]) {
+  template <int kCount>
+  __device__ __forceinline__ void raise(const Accumulator (&logits)[kFragments][kCount]) {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      float factors[2];
+      softmax_[f].raise(logits[f], to_exponent(), [&](float upper, float lower) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const float highest = __fmul_rn(reduce_lanes(logits[f][r], 1, 4, Max{}), to_exponent());
-        factors[r] = softmax_[f].raise(r, highest);
-      }
-#pragma unroll
-      for (Accumulator& total : result_[f]) total.scale(factors[0], factors[1]);
-      softmax_[f].sum.scale(factors[0], factors[1]);
+        for (Accumulator& total : result_[f]) total.scale(upper, lower);
+      });
     }
   }
 
   template <int kCount, bool kIsMasked, bool kJoins>
   __device__ __forceinline__ void pull_back(Stage& stage, int row, unsigned position) {
-    const auto query = [&](int f, int n, int e) {
-      return kOwnsKeys ? stage.summaries[row + n * kFragment + column_of(e)]
-                       : Summary<float>{0, 0, delta_[f][half_of(e)], lse_[f][half_of(e)]};
+    const auto queries = [&](int n, int e) -> const Summaries& {
+      return stage.summaries[(row + n * kFragment + e / 4 * 8) / 2 + threadIdx.x % 4];
     };
     Accumulator logits[kFragments][kCount], dweights[kFragments][kCount];
 #pragma unroll
     for (int i = 0; i < kFragments * kCount * 8; ++i) {
       const int f = i / 8 / kCount, n = i / 8 % kCount, e = i % 8;
-      dweights[f][n][e] = -query(f, n, e).delta;
+      dweights[f][n][e] =
+          kOwnsKeys ? queries(n, e).minus_delta[e % 4] : minus_delta_[f][half_of(e)];
     }
     const auto dot_both = [&] {
       dot_others<kJoins>(logits, x_, stage.x, row);
       dot_others<kJoins>(dweights, y_, stage.y, row);
     };
     with_products<kJoins>(dot_both, logits, dweights);
+    if (kIsMasked) mask_all(logits, position);
     Parts<T> weights[kCount][kFragments], dlogits[kCount][kFragments];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
-        const unsigned bits = kIsMasked ? mask(f, position) : ~0u;
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          const bool counts = bits >> e & 1;
           // As in softmax_grad. For half types only a lone key matters, whose step has a mask.
           const bool varies =
-              !(kOwnsKeys && (kIsMasked || kParts<T> > 1)) || query(f, n, e).normaliser != 1;
-          const float own = weight_of<T>(logits[f][n][e], to_exponent(), query(f, n, e).lse);
-          logits[f][n][e] = counts ? own : 0;
-          dweights[f][n][e] = counts ? (varies ? own : 0) * dweights[f][n][e] : 0;
+              !(kOwnsKeys && (kIsMasked || kParts<T> > 1)) || queries(n, e).normaliser[e % 2] != 1;
+          const float lse = kOwnsKeys ? queries(n, e).lse[e % 2] : lse_[f][half_of(e)];
+          logits[f][n][e] = weight_of<T>(logits[f][n][e], to_exponent(), lse);
+          dweights[f][n][e] *= varies ? logits[f][n][e] : 0;
         }
         weights[n][f].set(logits[f][n]), dlogits[n][f].set(dweights[f][n]);
       }
@@ -370,37 +369,16 @@ class PlainSweep {
     if constexpr (kAddsDq) stage.dq.add_to(call_.dq, head_, view_.of_queries.count, first, end);
   }
 
-  __device__ __forceinline__ void write_row(int f, int r, unsigned position) const {
-    const int point = own().members[position].point;
-    const int64_t start = view_.result_at(point, head_);
-    float factor = view_.scale, probe = 0;
-    if (pass == Pass::forward) {
-      if (!softmax_[f].is_exact(r)) probe = NAN;
-      if (lane_column() == 0)
-        view_.queries.stats[view_.row_of(point, head_)] = softmax_[f].stats(r);
-      factor = normaliser(softmax_[f].sum[2 * r]);
-    }
+  __device__ __forceinline__ void write_row(int f, int r, unsigned position) {
+    float factor = pass == Pass::forward ? normaliser(softmax_[f].sum[2 * r]) : view_.scale;
     if (pass == Pass::queries && view_.summaries_of(head_)[position].normaliser == 1) factor = 0;
 #pragma unroll
-    for (int half = 0; half < 2 * kResults; ++half) {
-      const int channel = first_channel_ + 8 * half + lane_column(), e = half % 2 * 4 + 2 * r;
-      const auto write = [&](T* rows, const Pack<float, 2>& pair) {
-        probe += pair[0] + pair[1];
-        const Pack<T, 2> narrow = rounded_pair<T>(pair);
-        if (channel < view_.channels) {
-          *reinterpret_cast<Word<sizeof(narrow)>*>(rows + start + channel) =
-              same_bits<Word<sizeof(narrow)>>(narrow);
-        }
-        return widen(narrow);
-      };
-      const auto pair_of = [&](const Accumulator& x) { return Pack<float, 2>{x[e], x[e + 1]}; };
-      const Pack<float, 2> result = pair_of(result_[f][half / 2]) * factor;
-      const Pack<float, 2> written = write(view_.result(pass), result);
-      if (pass == Pass::forward && kHasRest<T> && view_.rest)
-        write(view_.rest, result + written * -1.f);
-      if (kOwnsKeys) write(view_.dv, pair_of(dv_[f][half / 2]));
+    for (Accumulator& total : result_[f]) total.scale(r ? 1 : factor, r ? factor : 1);
+    const RowTarget<T, pass> target{view_, own().members[position].point, head_, first_channel_,
+                                    view_.channels};
+    if (!target.template write<kChannels / kSlices>(r, result_[f], dv_[f], softmax_[f])) {
+      view_.leave(pass, head_, position, Left::result);
     }
-    if (!isfinite(probe)) view_.leave(pass, head_, position, Left::result);
   }
 
   const PlainCall<T>& call_;
@@ -413,24 +391,20 @@ class PlainSweep {
   FragmentB keys_[kFragments][kDepth];                      // transposed, for dq
   Accumulator result_[kFragments][kResults], dv_[kFragments][kResults];
   FragmentSoftmax<T> softmax_[kFragments];
-  float lse_[kFragments][2], delta_[kFragments][2];  // of the lane's rows, in the queries' pass
+  float lse_[kFragments][2], minus_delta_[kFragments][2];  // in the queries' pass
 };
 
-#if __CUDA_ARCH__ >= 800
-constexpr bool kCompilesForTuring = false;
-#else
-constexpr bool kCompilesForTuring = true;
-#endif
+// As it is compiled for this GPU.
+template <typename T, int kChannels, Pass pass, bool kAddsDq>
+using CompiledSweep = PlainSweep<T, kChannels, pass, kAddsDq, !kHasTensorCores<BFloat16>>;
 
-template <typename T, int kChannels, Pass pass, Form form>
-__global__ void __launch_bounds__(
-    PlainSweep<T, kChannels, pass, form, kCompilesForTuring>::kThreads,
-    PlainSweep<T, kChannels, pass, form, kCompilesForTuring>::kBlocks)
+template <typename T, int kChannels, Pass pass, bool kAddsDq>
+__global__ void __launch_bounds__(CompiledSweep<T, kChannels, pass, kAddsDq>::kThreads,
+                                  CompiledSweep<T, kChannels, pass, kAddsDq>::kBlocks)
     window_plain_kernel(const __grid_constant__ PlainCall<T> call) {
+  using Kernel = CompiledSweep<T, kChannels, pass, kAddsDq>;
   if constexpr (kHasTensorCores<T>) {
-    using Kernel = PlainSweep<T, kChannels, pass, form, kCompilesForTuring>;
-    extern __shared__ __align__(1024) uint4 aligned_memory[];
-    Kernel(call, *reinterpret_cast<typename Kernel::Shared*>(aligned_memory)).run();
+    Kernel(call, aligned_shared<typename Kernel::Shared>()).run();
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "attention/cuda/view.cuh"
 #include "attention/window/kernels.h"
+#include "core/arena.h"
 
 namespace pointattn::attention::window {
 
@@ -19,8 +20,16 @@ enum class Kind { none, plain, bias, tables, lookup };
 // Look-ups serve so many axes, and rows whose offsets are below kFar / 2.
 constexpr int kTunedAxes = 3, kFar = 1 << 26;
 
-// TableTerms serves so many axes, and windows whose coordinates take so many values on each.
-constexpr int kMostTableAxes = 2 * kTunedAxes, kMostValues = 32;
+// TableTerms serves so many axes, and windows whose coordinates take so many values on each. Its
+// instance for any sizes has the first tier of values, and those for Cubic tables the other two.
+constexpr int kMostTableAxes = 2 * kTunedAxes, kMostValues = 48;
+
+__host__ __device__ constexpr int values_of(int tier) {
+  return tier == 0 ? 32 : tier == 1 ? 24 : kMostValues;
+}
+
+// The channels that the plain kernel takes, and with which its backward pass can be one.
+constexpr int kMostPlainChannels = 256, kMostOnePassChannels = 32;
 
 // The own positions of a block of tensor.cuh.
 constexpr int kTensorTile = 64;
@@ -68,24 +77,36 @@ enum class Left : uint8_t { nothing, result, result_and_sums };
 // One side of a call: the queries, or the keys.
 struct Positions {
   int count;
-  IndexView ptr, coords;
-  const Member* members = nullptr;
-  const Site* sites = nullptr;
-  const int* tile_values = nullptr;  // for TableTerms: the most that any window of a tile takes
-  Left* left = nullptr;              // by head first
+  IndexView ptr, order, coords;
+  Member* members = nullptr;
+  Site* sites = nullptr;
+  int* listed = nullptr;       // how often each point is in `order`
+  int* tile_values = nullptr;  // for TableTerms: the most that any window of a tile takes
+  Left* left = nullptr;        // by head first
 
   explicit Positions(const Partition& x)
       : count(static_cast<int>(x.order.view.size)),
         ptr(x.ptr.view),
+        order(x.order.view),
         coords(x.coords ? x.coords->view : IndexView{}) {}
+};
+
+// How the queries and the keys lie in their windows.
+struct Layout {
+  Positions of_queries, of_keys;
+  IndexView start;
+  bool borrows;
+  Kind kind = Kind::none;
+  int2* extremes = nullptr;  // for TableTerms: the lowest and highest offset, by group and axis
+  unsigned long long* left_count = nullptr;  // about how many rows the tuned kernel has left
 };
 
 // What backward needs of a query and head.
 template <typename A>
 struct alignas(16) Summary {
   A highest, normaliser;
-  A delta;    // dout . out
-  A lse = 0;  // for the plain kernel; see lse_of()
+  A minus_delta;  // -dout . out
+  A lse = 0;      // for the plain kernel; see lse_of()
 
   __device__ __forceinline__ A weight(A logit) const {
     return exp_nonpositive(logit - highest) * normaliser;
@@ -124,22 +145,16 @@ struct PartSums {
 };
 
 template <typename T>
-struct WindowView : View<T> {
+struct WindowView : View<T>, Layout {
   using A = Acc<T>;
 
-  Positions of_queries, of_keys;
   Summary<A>* summaries = nullptr;  // by head and position; written before the keys' pass
 
-  Kind kind = Kind::none;
-  unsigned long long* left_count = nullptr;  // about how many rows the tuned kernel has left
-
-  // For TableTerms: the tables as its instances read them, that for any sizes first. An instance
-  // takes the tiles that have more than `served_values` and suit it.
-  struct CutTables {
-    uint4* fragments;
-    float* bias_rows;
-  } cuts[2] = {};
-  int served_values = 0;
+  // For TableTerms: the tables as its instances read them, by tier. An instance takes the tiles
+  // that have more than `served_values` and suit it.
+  uint4* fragments = nullptr;
+  float* bias_rows = nullptr;
+  int tiers = 1, served_values = 0;
   int* most_values = nullptr;  // of any tile
 
   // For the kernels with tables: by head, how many tiles have been claimed.
@@ -155,8 +170,7 @@ struct WindowView : View<T> {
 
   explicit WindowView(const WindowParams& x)
       : View<T>(x),
-        of_queries(x.of_queries),
-        of_keys(x.of_keys),
+        Layout{Positions(x.of_queries), Positions(x.of_keys), x.start.view, x.borrows},
         out(data_or_null<T>(x.queries.out)),
         rest(data_or_null<T>(x.queries.rest)),
         dq(data_or_null<T>(x.queries.dq)),
@@ -235,17 +249,17 @@ struct WindowView : View<T> {
   }
 };
 
-// What a kernel with tables knows of a call as it is compiled: at most so many channels, axes and
-// values. With `fixed_tables` it has exactly these channels, axes and tables, which saves it
-// registers and branches.
-template <int most_channels, int most_axes = kTunedAxes, unsigned fixed_tables = 0,
-          int most_values = kMostValues>
+// What a kernel with tables knows of a call as it is compiled: at most so many channels and axes,
+// and a tier of values. With `fixed_tables` it has exactly these channels, axes and tables, which
+// saves it registers and branches.
+template <int most_channels, int most_axes = kTunedAxes, unsigned fixed_tables = 0, int tier = 0>
 struct Traits {
   static constexpr bool kIsFixed = fixed_tables > 0;
-  static constexpr int kChannels = most_channels, kAxes = most_axes, kValues = most_values;
+  static constexpr int kChannels = most_channels, kAxes = most_axes, kTier = tier,
+                       kValues = values_of(tier);
 
   // Whether it must be sparing with shared memory.
-  static constexpr bool kIsLarge = kChannels > 32 || kAxes > kTunedAxes;
+  static constexpr bool kIsLarge = kChannels > 32 || kAxes > kTunedAxes || kValues > 32;
 
   // For the tensor cores: the lines of a vector table, a block's own positions, its threads, and
   // its first load of others. That is longer, as small windows stick out of a tile at both ends.
@@ -281,11 +295,25 @@ __device__ __forceinline__ uint32_t pinned(uint32_t x) {
   return __shfl_sync(kAllLanes, x, threadIdx.x % kWarp);
 }
 
+// Tells the compiler that all lanes have the same `x`, so that it computes with it once for a warp.
+__device__ __forceinline__ unsigned uniform(unsigned x) {
+  return __shfl_sync(kAllLanes, x, 0);
+}
+
 // What rounding to T takes from `x`.
 template <typename T, int V>
 __device__ __forceinline__ Pack<float, V> rest_of(const Pack<float, V>& x) {
   return x + widen(convert<T>(x)) * -1.f;
 }
+
+// Checks the windows, and fills both sides of a view, given its kind.
+template <typename T>
+void list_members(const Launcher& launch, Arena& arena, bool is_cross, WindowView<T>& view);
+
+// Forward, or with `dout` all of backward. With `adds_dq` the keys' pass does the queries' work
+// too.
+template <typename T>
+void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view, bool adds_dq);
 
 // Runs a pass, or what the plain kernel has left of it, and overwrites those of the table gradients
 // that belong to it.

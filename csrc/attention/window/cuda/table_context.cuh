@@ -7,7 +7,7 @@
 
 #include "attention/window/cuda/one_hot.cuh"
 #include "attention/window/cuda/table_fragments.cuh"
-#include "attention/window/cuda/terms.cuh"
+#include "attention/window/cuda/tile.cuh"
 
 namespace pointattn::attention::window {
 
@@ -19,8 +19,8 @@ struct TableContext {
   const WindowView<T>& view;
   const Own& own;
   const Others& others;
-  const int head;
-  const TableFragments<Traits> tables;
+  const int head = blockIdx.x % view.heads;
+  const TableFragments<Traits> tables{view, head};
 
   __device__ __forceinline__ int axes() const { return Traits::axes(view); }
   __device__ __forceinline__ bool has(Table table) const { return Traits::has(view, table); }

@@ -25,7 +25,7 @@ __device__ __forceinline__ int difference_at_line(int table, int line, int value
 // a product with its `channels` weighs the lines in their order.
 enum class Cut { lines, channels };
 
-// Fragments are numbered by head, table, cut, axis, lines and channels.
+// Fragments are numbered by tier, head, table, cut, axis, lines and channels.
 struct CutShape {
   int channels, axes;
 
@@ -45,8 +45,9 @@ class TableFragments {
  public:
   template <typename T>
   __device__ TableFragments(const WindowView<T>& view, int head)
-      : fragments_(view.cuts[Traits::kIsFixed].fragments +
-                   int64_t{head} * CutShape{kChannels, Traits::kAxes}.of_head() * kWarp +
+      : fragments_(view.fragments +
+                   view.row_of(Traits::kTier, head) * CutShape{kChannels, Traits::kAxes}.of_head() *
+                       kWarp +
                    threadIdx.x % kWarp) {
     asm("" : "+l"(fragments_));  // keeps the compiler from redoing this for each fragment
   }
@@ -68,14 +69,13 @@ class TableFragments {
 
 // Writes word i of the fragments, and the bias of its line. What the tables lack becomes zeros.
 template <typename T>
-__device__ void cut_tables(const WindowView<T>& view, CutShape shape, int64_t i, int most_values,
-                           typename WindowView<T>::CutTables target) {
+__device__ void cut_tables(const WindowView<T>& view, CutShape shape, int64_t i) {
   int64_t digits = i;
   const auto next = [&](int base) { return int(std::exchange(digits, digits / base) % base); };
   const int word = next(4), lane = next(kWarp), depth = next(shape.channels / kFragment);
   const int lines = next(kLineFragments), axis = next(shape.axes);
   const Cut cut = Cut(next(2));
-  const int table = next(kVectorTables), head = digits;
+  const int table = next(kVectorTables), head = next(view.heads), most_values = values_of(digits);
 
   const auto element = [&](const Scalars<T>& source, int width, int line, int channel) {
     line += lines * kFragment;
@@ -91,10 +91,11 @@ __device__ void cut_tables(const WindowView<T>& view, CutShape shape, int64_t i,
                         depth * kFragment + (cut == Cut::lines ? column + e : row));
     if (cut == Cut::channels || table == kTableV) values[e] *= kOneHotScale<T>;
   }
-  reinterpret_cast<uint32_t*>(target.fragments)[i] = rounded<T>(values[0], values[1]);
+  reinterpret_cast<uint32_t*>(view.fragments)[i] = rounded<T>(values[0], values[1]);
   if (table == kTableK && cut == Cut::lines && depth == 0 && column == 0) {
-    target.bias_rows[((int64_t{head} * shape.axes + axis) * kLineFragments + lines) * kFragment +
-                     row] = element(view.tables[kTableBias], 1, row / 4 + row % 4 * 4, 0);
+    view.bias_rows[((view.row_of(digits, head) * shape.axes + axis) * kLineFragments + lines) *
+                       kFragment +
+                   row] = element(view.tables[kTableBias], 1, row / 4 + row % 4 * 4, 0);
   }
 }
 

@@ -18,9 +18,10 @@ class TableHistograms {
 
   using Histogram = Accumulator[Columns::kFragments];
   using Lines = Matrix<T, kTile, kAxes * kLines>;
-  using Result = Accumulator[kDepth];
 
  public:
+  using Result = Accumulator[kDepth];
+
   // For backward: those of dlogits, and then any of weights. Large ones take turns.
   using Shared =
       Lines[pass == Pass::queries && Traits::may_have(kTableV) && !Traits::kIsLarge ? 2 : 1];
@@ -39,8 +40,8 @@ class TableHistograms {
   }
 
   // Adds a fragment of pairs, whose others begin at `first`.
-  __device__ __forceinline__ void count(const Fragment& weights, const Fragment& dlogits,
-                                        int first) {
+  __device__ __forceinline__ void accumulate(const Fragment& weights, const Fragment& dlogits,
+                                             const Accumulator&, int first) {
     const auto count_with = [&](auto add) {
       context_.for_value_fragments([&](int b) {
         const FragmentB hot = Columns::hot_columns(context_.others, first, b);
@@ -65,6 +66,9 @@ class TableHistograms {
 #pragma unroll
     for (Accumulator& sums : of_weights_) sums.scale(upper, lower);
   }
+
+  // With table_v, dweights are rounded otherwise than delta.
+  __device__ __forceinline__ bool needs_recentring() const { return counts_weights(); }
 
   __device__ __forceinline__ void recentre(float upper, float lower) {
 #pragma unroll
@@ -98,16 +102,21 @@ class TableHistograms {
     if (context_.has(kOwnTable)) {
       context_.for_axes([&](int a) { add_rows(result, kOwnTable, a, of_dlogits, a * kLines); });
     }
-    add_gradient<kOwnTable>(of_dlogits, context_.own.x, kOwnsKeys ? 1 : context_.view.scale);
+    for (int i = 0; i < kLines; i += kTile) {
+      add_gradient<kOwnTable>(of_dlogits, context_.own.x, kOwnsKeys ? 1 : context_.view.scale,
+                              i + warp_row());
+    }
     if (!counts_weights()) return;
     if (Traits::kIsLarge) {
       __syncthreads();
       store_by_line(of_weights_, of_weights);
       __syncthreads();
     }
-    add_gradient<kTableV>(of_weights, context_.own.y, 1);
+    for (int i = 0; i < kLines; i += kTile)
+      add_gradient<kTableV>(of_weights, context_.own.y, 1, i + warp_row());
   }
 
+  // Whether the lane's r-th row is missing from the tables' gradients.
   __device__ __forceinline__ bool has_dropped(int r) const { return is_dropped_[r]; }
 
  private:
@@ -175,24 +184,24 @@ class TableHistograms {
     }
   }
 
-  // Here a warp takes 16 lines, over the whole tile.
+  // Here a warp takes 16 lines from `first` on, over the whole tile.
   template <Table table>
   __device__ __forceinline__ void add_gradient(const Lines& histograms,
                                                const Matrix<T, kTile, kChannels>& features,
-                                               float factor) {
+                                               float factor, int first) {
     const bool with_vectors = context_.has(table) && context_.view.sums.wants(table);
     const bool with_bias =
         table == kTableQ && Traits::may_have(kTableBias) && context_.view.sums.wants(kTableBias);
-    if ((!with_vectors && !with_bias) || warp_row() >= kLines) return;
+    if ((!with_vectors && !with_bias) || first >= kLines) return;
     const int middle = context_.view.sums.margin + (context_.view.rows - 1) / 2;
-    int line = warp_row() + lane_row();
+    int line = first + lane_row();
     asm volatile("" : "+r"(line));  // keeps the compiler from holding all addresses in registers
     context_.for_axes([&](int a) {
       Result vectors;
       Accumulator totals;
 #pragma unroll
       for (int row = 0; row < kTile; row += kFragment) {
-        const Fragment bins = histograms.transposed_fragment(row, a * kLines + warp_row());
+        const Fragment bins = histograms.transposed_fragment(row, a * kLines + first);
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
           multiply<T>(vectors[d], bins, features.transposed_fragment_b(row, d * kFragment));

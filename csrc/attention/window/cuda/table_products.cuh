@@ -7,7 +7,7 @@
 
 namespace pointattn::attention::window {
 
-template <typename T, typename Traits, Pass pass, bool kHasFewRegisters>
+template <typename T, typename Traits, Pass pass>
 class TableProducts {
   using Columns = OneHot<Traits>;
   static constexpr int kDepth = Traits::kChannels / kFragment, kAxes = Traits::kAxes;
@@ -30,6 +30,9 @@ class TableProducts {
                                                                       : 1;
 
  public:
+  static constexpr int kBlocksPerSm =
+      Traits::kChannels == 16 && !Traits::kIsLarge && pass != Pass::queries ? 3 : 2;
+
   // Each row's products by table, axis and value.
   struct Shared {
     Matrix<T, kTile, (kOwnsKeys ? kOfKey : kOfQuery) * kColumns> own;
@@ -44,13 +47,19 @@ class TableProducts {
     return context_.has(table) || (table == kTableK && context_.has(kTableBias));
   }
 
+  __device__ __forceinline__ bool has_after_scale() const { return has(kTableK); }
+
+  __device__ __forceinline__ uint16_t coordinate(int axis, const Site& site, bool) const {
+    return axis < context_.axes() ? Columns::kZero + site.value(axis) : 0;
+  }
+
   __device__ __forceinline__ void project_own() {
     context_.for_axes(
         [&](int a) { project_side<!kOwnsKeys>(context_.own, shared_.own, warp_row(), a); });
   }
 
   // The whole block calls this. Its warps share the rows beyond a tile by axis.
-  __device__ __forceinline__ void project_others(int count) {
+  __device__ __forceinline__ void begin_others(int count) {
     if ((kOwnsKeys ? kOfQuery : kOfKey) == 0) return;
     const auto project = [&](int first, int axis) {
       project_side<kOwnsKeys>(context_.others, shared_.others, first, axis);
@@ -66,8 +75,8 @@ class TableProducts {
   }
 
   // Adds those of table_q to the logits, and those of table_v to dweights.
-  __device__ __forceinline__ void add_of_queries(StepValues& logits, StepValues& dweights,
-                                                 int first) const {
+  __device__ __forceinline__ void add_before_scale(StepValues& logits, StepValues& dweights,
+                                                   int first) const {
     const bool of_logits = has(kTableQ), of_dweights = pass != Pass::forward && has(kTableV);
     if (of_logits && of_dweights) {
       context_.for_value_fragments([&](int b) {
@@ -82,7 +91,7 @@ class TableProducts {
   }
 
   // Adds those of table_k and table_bias.
-  __device__ __forceinline__ void add_of_keys(StepValues& logits, int first) const {
+  __device__ __forceinline__ void add_after_scale(StepValues& logits, int first) const {
     if (!has(kTableK)) return;
     context_.for_value_fragments([&](int b) { add_products<kTableK>(logits, first, b); });
   }
@@ -91,7 +100,7 @@ class TableProducts {
   template <bool kIsQuery, typename AnySide, typename AnyMatrix>
   __device__ __forceinline__ void project_side(const AnySide& side, AnyMatrix& products, int first,
                                                int axis) {
-    if (kHasFewRegisters) __syncwarp();  // or the compiler loads all axes at once, and spills
+    if (kBlocksPerSm > 2) __syncwarp();  // or the compiler loads all axes at once, and spills
     if constexpr (kIsQuery) {
       if (has(kTableQ)) project<kTableQ>(side, products, first, axis);
       if (pass != Pass::forward && has(kTableV)) project<kTableV>(side, products, first, axis);
@@ -135,8 +144,9 @@ class TableProducts {
 
   __device__ __forceinline__ void add_bias(Accumulator (&sums)[kLines / kFragment],
                                            int axis) const {
-    const float* const rows = context_.view.cuts[Traits::kIsFixed].bias_rows +
-                              (int64_t{context_.head} * kAxes + axis) * kMostLines;
+    const float* const rows =
+        context_.view.bias_rows +
+        (context_.view.row_of(Traits::kTier, context_.head) * kAxes + axis) * kMostLines;
 #pragma unroll
     for (int lines = 0; lines < kLines / kFragment; ++lines) {
       const Pack<float, 4> bias = load<4>(rows + lines * kFragment + 2 * lane_column());

@@ -3,13 +3,14 @@
 //         as many at a time, and 32 more at first.
 // Warp:   16 own positions. It skips others outside their windows, and masks the pairs of
 //         different windows, so that small windows share a block.
-// Shared: both sides, and what its Terms (terms.cuh) need to read the tables.
+// Shared: both sides, and what its Terms need to read the tables. The kernel itself computes plain
+//         attention, and calls them at each stage. A new kind of term is a new such class.
 // A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
 // whose result is not finite is left to the general kernel.
 #pragma once
 
 #include "attention/window/cuda/bias_terms.cuh"
-#include "attention/window/cuda/softmax.cuh"
+#include "attention/window/cuda/row_target.cuh"
 #include "attention/window/cuda/table_terms.cuh"
 
 namespace pointattn::attention::window {
@@ -25,7 +26,6 @@ class TensorSweep {
 
  public:
   using Terms = TermsOf<T, Traits, pass>;
-  static_assert(window::Terms<Terms>);
 
   struct Shared {
     typename Terms::Own own;
@@ -165,7 +165,7 @@ class TensorSweep {
     }
     softmax_.sum = sum_ = {};
     if (pass == Pass::queries) {
-      summary.delta += __shfl_xor_sync(kAllLanes, summary.delta, 1);
+      summary.minus_delta += __shfl_xor_sync(kAllLanes, summary.minus_delta, 1);
       if (member.end > 0 && isnan(lse_of<T>(summary))) {
         view_.leave(pass, head_, first + Own::row(), Left::result_and_sums);
         member.end = 0;
@@ -182,7 +182,7 @@ class TensorSweep {
       softmax_.begin(r);
       if (pass == Pass::queries) {
         row_stats_[r] = row_stats<T>(
-            {of_row(summary.highest), of_row(summary.normaliser), of_row(summary.delta)});
+            {of_row(summary.highest), of_row(summary.normaliser), of_row(summary.minus_delta)});
       }
     }
     summary_ = summary;
@@ -222,7 +222,8 @@ class TensorSweep {
       for (Accumulator& block : logits) block.scale(view_.scale, view_.scale);
       terms_.add_after_scale(logits, row);
     }
-    if (position < all_.begin || position + kStride > all_.end) mask(logits, position);
+    if (position < all_.begin || position + kStride > all_.end)
+      mask(logits, windows_[0], windows_[1], position);
     if constexpr (pass == Pass::forward) {
       attend(logits, row);
     } else {
@@ -230,45 +231,21 @@ class TensorSweep {
     }
   }
 
-  __device__ __forceinline__ void mask(StepValues& logits, unsigned position) const {
-    const unsigned columns[] = {columns_among(windows_[0], position),
-                                columns_among(windows_[1], position)};
-#pragma unroll
-    for (int e = 0; e < 8 * kStep; ++e) {
-      if (!(columns[half_of(e)] >> (e / 4 * 8 + e % 2) & 1)) logits[e / 8][e % 8] = -INFINITY;
-    }
-  }
-
   __device__ __forceinline__ void attend(StepValues& logits, int row) {
-    float raised[] = {highest_of(logits, 0), highest_of(logits, 1)};
-    for (float& exponent : raised) exponent *= to_exponent();
-    const float excess = fmax(raised[0] - softmax_.reference[0], raised[1] - softmax_.reference[1]);
-    if (__any_sync(kAllLanes, excess > kHeadroom)) raise(raised);
+    softmax_.raise(logits, to_exponent(), [&](float upper, float lower) { rescale(upper, lower); });
 #pragma unroll
     for (int n = 0; n < kStep; ++n) {
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        logits[n][e] = weight_of<T>(logits[n][e], to_exponent(), softmax_.reference[half_of(e)]);
-      }
-      const Fragment weights = rounded<T>(logits[n]);
+      const Fragment weights = rounded<T>(softmax_.weights(logits[n], to_exponent()));
       multiply_half<T>(softmax_.sum, weights, ones<T>(), 0);
       weigh(result_, weights, shared_.others.y, row + n * kFragment);
       terms_.accumulate(weights, {}, {}, row + n * kFragment);
     }
   }
 
-  __device__ __forceinline__ void raise(const float (&exponents)[2]) {
-    float factors[2];
+  __device__ __forceinline__ void rescale(float upper, float lower) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      factors[r] = softmax_.raise(r, reduce_lanes(exponents[r], 1, 4, Max{}));
-    }
-    const auto changes = [&](int r) { return (softmax_.sum[2 * r] > 0) & (factors[r] < 1); };
-    if (!__any_sync(kAllLanes, changes(0) | changes(1))) return;
-#pragma unroll
-    for (Accumulator& total : result_) total.scale(factors[0], factors[1]);
-    softmax_.sum.scale(factors[0], factors[1]);
-    terms_.rescale(factors[0], factors[1]);
+    for (Accumulator& total : result_) total.scale(upper, lower);
+    if (pass == Pass::forward) terms_.rescale(upper, lower);
   }
 
   __device__ __forceinline__ void pull_back(StepValues& logits, StepValues& dweights, int row) {
@@ -280,7 +257,7 @@ class TensorSweep {
         const RowStats query =
             pass == Pass::keys ? shared_.row_stats[first + column_of(e)] : row_stats_[half_of(e)];
         logits[n][e] = weight_of<T>(logits[n][e], to_exponent(), query.lse);
-        dweights[n][e] = logits[n][e] * fma(dweights[n][e], query.varies, -query.delta);
+        dweights[n][e] = logits[n][e] * fma(dweights[n][e], query.varies, query.minus_delta);
       }
       const Fragment weights = rounded<T>(logits[n]), dlogits = rounded<T>(dweights[n]);
       weigh(result_, dlogits, shared_.others.x, first);
@@ -295,26 +272,19 @@ class TensorSweep {
   }
 
   __device__ __forceinline__ void end_tile(unsigned first) {
-    const auto scale_result = [&](float upper, float lower) {
-#pragma unroll
-      for (Accumulator& total : result_) total.scale(upper, lower);
-    };
-    if constexpr (pass == Pass::forward) {
-      const float upper = normaliser(softmax_.sum[0]), lower = normaliser(softmax_.sum[2]);
-      scale_result(upper, lower);
-      terms_.rescale(upper, lower);
-      terms_.end_tile(result_);
-    } else if constexpr (pass == Pass::queries) {
-      recentre(first);
-      terms_.end_tile(result_);
-      scale_result(view_.scale, view_.scale);
-    } else {
-      scale_result(view_.scale, view_.scale);
-      terms_.end_tile(result_);
-    }
+    if (pass == Pass::forward) rescale(normaliser(softmax_.sum[0]), normaliser(softmax_.sum[2]));
+    if (pass == Pass::queries) recentre(first);
+    if (pass == Pass::keys) rescale(view_.scale, view_.scale);
+    terms_.end_tile(result_);
+    if (pass == Pass::queries) rescale(view_.scale, view_.scale);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (windows_[r].end > 0) write_row(r, first + warp_row() + lane_row() + 8 * r);
+      if (windows_[r].end == 0) continue;
+      const RowTarget<T, pass> target{view_, points_[r], head_, 0, Traits::channels(view_)};
+      const bool is_sound = target.template write<kChannels>(r, result_, dv_, softmax_);
+      if (is_sound && !terms_.has_dropped(r)) continue;
+      view_.leave(pass, head_, first + warp_row() + lane_row() + 8 * r,
+                  terms_.has_dropped(r) ? Left::result_and_sums : Left::result);
     }
   }
 
@@ -329,42 +299,9 @@ class TensorSweep {
     const int lane = threadIdx.x % kFragment / 2 * 4;
     const float upper = __shfl_sync(kAllLanes, sum_[0], lane);
     const float lower = __shfl_sync(kAllLanes, sum_[2], lane);
-    summary_.delta += threadIdx.x % kWarp < kFragment ? upper : lower;
+    summary_.minus_delta -= threadIdx.x % kWarp < kFragment ? upper : lower;
     if (threadIdx.x % 2 == 0 && first + Own::row() < own().count) {
       view_.summaries[add_product(first + Own::row(), head_, own().count)] = summary_;
-    }
-  }
-
-  __device__ __forceinline__ void write_row(int r, unsigned position) {
-    const int channels = Traits::channels(view_);
-    const int64_t row = add_product(uint32_t(head_), points_[r], view_.heads),
-                  start = view_.result_at(points_[r], head_) + lane_column();
-    float probe = 0;
-    if (pass == Pass::forward) {
-      if (!softmax_.is_exact(r)) probe = NAN;
-      if (lane_column() == 0) view_.queries.stats[row] = softmax_.stats(r);
-    }
-#pragma unroll
-    for (int c = 0; c < kChannels; c += 8) {
-      const auto write = [&](T* target, const Pack<float, 2>& pack) {
-        const uint32_t word = rounded<T>(pack[0], pack[1]);
-        if (Traits::kIsFixed || c + lane_column() < channels) {
-          *reinterpret_cast<uint32_t*>(target + start + c) = word;
-        }
-        return widen(same_bits<Pack<T, 2>>(word));
-      };
-      const int e = c % kFragment / 2 + 2 * r;
-      const Pack<float, 2> result{result_[c / kFragment][e], result_[c / kFragment][e + 1]};
-      const Pack<float, 2> dv{dv_[c / kFragment][e], dv_[c / kFragment][e + 1]};
-      const Pack<float, 2> written = write(view_.result(pass), result);
-      probe += result[0] + result[1];
-      if (pass == Pass::forward && view_.rest) write(view_.rest, result + written * -1.f);
-      if (pass == Pass::keys) write(view_.dv, dv), probe += dv[0] + dv[1];
-    }
-    if (terms_.has_dropped(r)) {
-      view_.leave(pass, head_, position, Left::result_and_sums);
-    } else if (!isfinite(probe)) {
-      view_.leave(pass, head_, position, Left::result);
     }
   }
 

@@ -6,6 +6,10 @@
 
 namespace pointattn::attention::window {
 
+// A number for each pair of a step: the warp's 16 rows, by kStep fragments of others.
+constexpr int kStep = 2;
+using StepValues = Accumulator[kStep];
+
 // The first of this warp's rows in a tile.
 __device__ __forceinline__ int warp_row() {
   return threadIdx.x / kWarp * kFragment;
@@ -15,13 +19,13 @@ __device__ __forceinline__ int warp_row() {
 struct alignas(16) RowStats {
   float lse;     // in powers of two
   float varies;  // 0 if one key has all the weight, as in softmax_grad; else 1
-  float delta;
+  float minus_delta;
 };
 
 template <typename T>
 __device__ __forceinline__ RowStats row_stats(const Summary<float>& query) {
   const float varies = query.normaliser != 1;
-  return {lse_of<T>(query), varies, query.delta * varies};
+  return {lse_of<T>(query), varies, query.minus_delta * varies};
 }
 
 // Coordinate is what a way of reading the tables keeps of an offset.
@@ -81,7 +85,8 @@ struct Fetch {
       const auto wide = [](Bits pack) { return widen(same_bits<Pack<T, V>>(pack)); };
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
-        summary.delta = add_dot(summary.delta, wide(y[p]), wide(out[p]) + wide(rest[p]));
+        summary.minus_delta =
+            -add_dot(-summary.minus_delta, wide(y[p]), wide(out[p]) + wide(rest[p]));
       }
     }
   }

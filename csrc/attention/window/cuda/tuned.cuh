@@ -14,10 +14,12 @@ struct Tuned {
   int tile = 0;  // positions
   const char* name = nullptr;
   int parts = 1;  // of a block
+  int values = 0;
 };
 
-// SphereFormer's and Swin3D's tables.
-using Cubic = Traits<16, 3, kAllVectorTables, 24>;
+// SphereFormer's and Swin3D's tables, with their usual bins and with up to twice as many.
+using Cubic = Traits<16, 3, kAllVectorTables, 1>;
+using FineCubic = Traits<16, 3, kAllVectorTables, 2>;
 
 constexpr int kMostLookupChannels = 64;
 
@@ -98,8 +100,8 @@ Tuned<float> lookup_kernel(const Launcher& launch, const WindowView<float>& view
 
 // The kernels with tables that share the tiles of a pass, in their order.
 template <Pass pass, typename T>
-std::vector<Tuned<T>> tuned_kernels(const Launcher& launch, const WindowView<T>& view,
-                                    bool is_cubic) {
+std::vector<Tuned<T>> tuned_kernels(const Launcher& launch, const WindowView<T>& view) {
+  const bool is_cubic = view.tiers > 1;
   std::vector<Tuned<T>> kernels;
   if (view.kind == Kind::none || view.kind == Kind::plain) return kernels;
   if constexpr (std::is_same_v<T, float>) {
@@ -111,10 +113,12 @@ std::vector<Tuned<T>> tuned_kernels(const Launcher& launch, const WindowView<T>&
     const auto add = [&]<typename Traits, template <typename, typename, Pass> class Terms>() {
       kernels.push_back({window_tensor_kernel<T, Traits, pass, Terms>, Traits::kThreads,
                          tensor_bytes<Traits, pass, Terms>(view, view.sums.size > 0), Traits::kTile,
-                         Terms<T, Traits, pass>::kName});
+                         Terms<T, Traits, pass>::kName, 1, Traits::kValues});
     };
+    static_assert(sizeof(typename TensorSweep<T, FineCubic, pass, TableTerms>::Shared) <= 99 << 10);
     if (is_cubic) add.template operator()<Cubic, TableTerms>();
     dispatch_terms(view, view.kind, add);
+    if (is_cubic) add.template operator()<FineCubic, TableTerms>();
   }
   return kernels;
 }
