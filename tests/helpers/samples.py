@@ -335,6 +335,7 @@ def _dense_rows():
     yield "batch_many_rows", DENSE[1:], dict(queries=70_003, heads=1, norm="batch")
     yield "many_wide_rows", DENSE, dict(queries=17_003, channels=128, heads=2, hidden=256)
     yield "long_rows", DENSE, dict(queries=70, channels=1030, out_channels=1100)
+    yield "longer_rows", DENSE, dict(queries=70, channels=530, out_channels=2100)
     yield "some_heads", ["rotary"], dict(heads=9, key_heads=6)
     yield "long_heads", ["rotary"], dict(axes=11)
 

@@ -74,6 +74,36 @@ def test_options_of_linear_norm(device, data, width, out, norm):
 
 
 @HALVES
+@pytest.mark.parametrize(("width", "out"), [(32, 32), (18, 30), (54, 20), (6, 54), (64, 64)])
+def test_narrow_linear_and_layer_norm_without_activation(width, out, device, dtype):
+    """On a GPU they are one kernel."""
+    torch.manual_seed(0)
+    shapes = dict(x=(700, width), weight=(out, width), residual=(700, out))
+    shapes |= dict(bias=out, norm_weight=out, norm_bias=out)
+    tensors = {name: torch.randn(shape) for name, shape in shapes.items()}
+    settings = dict(noise=torch.rand(700), drop_rate=0.25)
+    assert_options_match("linear_norm", tensors, settings, device, dtype)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(70_001, 64), (20_001, 384), (9001, 700)])
+def test_blocks_that_take_several_tiles(rows, width, cuda):
+    """The weights of the wider layers pass through shared memory again for each."""
+    torch.manual_seed(0)
+    weights = [torch.randn(shape) / 32 for shape in [(width, 4 * width), (4 * width, width)]]
+    args = place([torch.randn(rows, width), *weights], cuda, torch.float16)
+
+    def results(functions, args):
+        def block(x, weight, hidden_weight):
+            x = functions.feed_forward(x, hidden_weight[:width], residual=x)
+            return functions.feed_forward(x, weight, None, hidden_weight, activation="gelu")
+
+        return output_and_gradients(block, args)
+
+    expected = results(reference, place(args, cuda, torch.float64))
+    assert_matches(results(pa, args), expected, torch.float16)
+
+
+@HALVES
 @samples("width_32", "width_54", "width_128", "projection_64", "batch_36", operators=DENSE)
 def test_float32_parameters_and_residual_beside_half_features(sample, device, dtype):
     x, *rest = sample.arguments(device)

@@ -81,6 +81,7 @@ struct FeedForward {
   Linear linear;
   DropPath drop_path;
   Optional residual;
+  bool norm_comes_last = false;  // after `linear`; only on the chip, and without a hidden layer
 
   int64_t out_channels() const { return linear.weight.size(0); }
   const Linear& first() const { return hidden ? *hidden : linear; }
@@ -97,15 +98,15 @@ struct FeedForwardGrads {
 struct Factor {
   Tensor weight;
   bool is_backward = false;
-  bool is_of_hidden = false;  // whether it serves hidden_backward()
-
-  // Where it lies packed for a GPU's half types, in tiles of so many columns.
-  Optional memory;
-  int64_t offset = 0;
-  int tile = 0;
 
   int64_t width() const { return weight.size(is_backward); }
   int64_t depth() const { return weight.size(!is_backward); }
+};
+
+// grad.T @ x for `dweight`, and the column sums of `grad` for `dbias`.
+struct WeightGrad {
+  Tensor grad, x, dweight;
+  Optional dbias;
 };
 
 // The rows of `moments`.
@@ -130,7 +131,6 @@ struct Kernels {
 
   // Only for CUDA's half types from here on. A left factor has rows of whole, aligned units of 16
   // bytes, with zeros past its width. A result is contiguous, and may be such a factor.
-  static void pack(ScalarType dtype, int64_t rows, std::vector<Factor>& factors);
 
   // The map of map.x @ factor. It has no norm, gain, shift or `valid`.
   static void multiply(const RowMap& map, const Factor& factor, const Tensor& out);
@@ -139,9 +139,8 @@ struct Kernels {
   static void hidden_backward(const RowMap& map, const Factor& first, const Tensor& grad,
                               const Factor& second, const Tensor& out, const Tensor& dx);
 
-  // Parts of grad.T @ x for `dweight`, and of the column sums of `grad` for `dbias`.
-  static std::vector<Total> weight_grad(const Tensor& grad, const Tensor& x, const Tensor& dweight,
-                                        const Optional& dbias);
+  // Parts of the gradients of one or two layers over the same rows.
+  static std::vector<Total> weight_grads(const std::vector<WeightGrad>& layers);
 
   // The backward pass also gives its `grad` and `skip`.
   static bool fits_on_chip(const FeedForward& call, const Optional& grad, const Optional& skip);

@@ -76,9 +76,7 @@ class Steps {
   }
 
   std::vector<Factor> prepare(std::vector<Factor> factors) const {
-    if constexpr (kIsCuda) {
-      if (is_tiled()) return Cuda::pack(dtype_, like_.size(0), factors), factors;
-    }
+    if (is_tiled()) return factors;
     for (Factor& factor : factors) factor.weight = cast(factor.weight, sum_type());
     return factors;
   }
@@ -119,9 +117,7 @@ class Steps {
   // Of a linear layer that took x, which only `dweight` needs.
   void parameter_grads(const Tensor& grad, const Optional& x, Optional dweight,
                        const Optional& dbias) {
-    if constexpr (kIsCuda) {
-      if (is_tiled() && dweight) return defer(Cuda::weight_grad(grad, *x, *dweight, dbias));
-    }
+    if (is_tiled() && dweight) return layers_.push_back({grad, *x, *dweight, dbias});
     if (dbias)
       map_backward({.x = grad, .width = dbias->numel()}, {.grad = grad}, {{{}, {}, dbias}});
     if (!dweight) return;
@@ -142,6 +138,9 @@ class Steps {
   }
 
   void add_up() {
+    if constexpr (kIsCuda) {
+      if (!layers_.empty()) defer(Cuda::weight_grads(std::exchange(layers_, {})));
+    }
     if (!totals_.empty()) on_target([&](auto target) { Kernels<target>::add_up(dtype_, totals_); });
     totals_.clear();
   }
@@ -155,6 +154,7 @@ class Steps {
 
   ScalarType dtype_;
   const Tensor& like_;
+  std::vector<WeightGrad> layers_;  // They share one launch.
   std::vector<Total> totals_;
 };
 
@@ -199,8 +199,8 @@ void forward_by_products(const Steps& steps, const FeedForward& call,
 void backward_by_products(Steps& steps, const FeedForward& call, const FeedForwardGrads& grads) {
   std::vector<Factor> factors{{call.first().weight, true}};
   if (call.hidden) {
-    factors.push_back({call.hidden->weight, false, true});
-    factors.push_back({call.linear.weight, true, true});
+    factors.push_back({call.hidden->weight});
+    factors.push_back({call.linear.weight, true});
   }
   factors = steps.prepare(std::move(factors));
   Tensor grad =
@@ -233,6 +233,25 @@ void backward(Steps& steps, const FeedForward& call, const FeedForwardGrads& gra
 
 FeedForward linear_of(const LinearNorm& call) {
   return {.dtype = call.dtype, .x = call.map.x, .linear = {*call.weight}};
+}
+
+// A narrow Linear and LayerNorm are one kernel each way.
+std::optional<FeedForward> whole_on_chip(const LinearNorm& call, const Optional& grad = {}) {
+  const RowMap& map = call.map;
+  if (!call.weight || map.norm != Norm::layer || map.valid || map.activation != Activation::none) {
+    return {};
+  }
+  FeedForward whole{.dtype = call.dtype,
+                    .x = map.x,
+                    .norm = map.norm,
+                    .eps = map.eps,
+                    .gain = map.gain,
+                    .shift = map.shift,
+                    .linear = {*call.weight, map.bias},
+                    .drop_path = map.drop_path,
+                    .residual = map.residual,
+                    .norm_comes_last = true};
+  return fits_on_chip(whole, grad) ? std::optional(std::move(whole)) : std::nullopt;
 }
 
 // The map, on the product if there is a weight, and with the batch's statistics if it takes those.
@@ -279,6 +298,7 @@ void backward(const FeedForward& call, const FeedForwardGrads& grads) {
 }
 
 void forward(const LinearNorm& call, const Tensor& out) {
+  if (const auto whole = whole_on_chip(call)) return forward(*whole, out);
   const Steps steps(call.dtype, out);
   const RowMap map = map_of(steps, call);
   if (call.moments) {
@@ -289,6 +309,16 @@ void forward(const LinearNorm& call, const Tensor& out) {
 
 void backward(const LinearNorm& call, const LinearNormGrads& grads) {
   Steps steps(call.dtype, call.map.x);
+  if (const auto whole = whole_on_chip(call, grads.grad)) {
+    if (grads.dresidual) steps.map({.x = grads.grad, .width = call.map.width}, *grads.dresidual);
+    steps.backward_on_chip(*whole, {.grad = grads.grad,
+                                    .dx = grads.dx,
+                                    .dweight = grads.dweight,
+                                    .dbias = grads.dbias,
+                                    .dgain = grads.dgain,
+                                    .dshift = grads.dshift});
+    return steps.add_up();
+  }
   const RowMap map = map_of(steps, call);
   RowGrads pass{.grad = grads.grad, .dx = grads.dx, .dresidual = grads.dresidual};
   if (call.weight) pass.dx = steps.new_factor(map.x.size(0), map.width);

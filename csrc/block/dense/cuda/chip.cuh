@@ -1,135 +1,132 @@
 // What the two kernels share that keep a narrow FeedForward, with GELU, on the chip. A warp holds
-// 16 rows as fragments, and the block holds the weights in shared memory.
+// 16 rows as fragments, and the block holds the weights in shared memory. All that lies there has
+// its channels at their place_of().
 //
-// A fragment gives a lane the columns 0, 1, 8 and 9 from its own on. Any order of the channels
-// serves a product, so those stand for four consecutive channels, which one instruction loads. All
-// that lies in shared memory has its channels at such places.
+// If a LayerNorm comes first, its gain and shift are folded into the first layer, which then takes
+// the normalised rows themselves.
 #pragma once
 
 #include <cfloat>
 
-#include "block/dense/cuda/operand.cuh"
-#include "primitives/cuda/fragments.cuh"
+#include "block/dense/cuda/banded.cuh"
 
 namespace pointattn::block::dense {
 
 template <typename T>
-using Paired = Operand<T, true>;
+using Paired = Operand<T, 2>;
 
-constexpr int kWarps = kThreads / kWarp;
-
-// Of x, and with a hidden layer also of the result.
-constexpr int kMostNarrowChannels = 64;
-
-// The first layer's outputs, in fragments for each warp, beside kDepth fragments of inputs.
+// The narrow_channels() take kDepth fragments. The first layer may have four times as many outputs,
+// and a block has a warp for each 16 of those.
 template <int kDepth>
-constexpr int kSlices = kDepth > 2 ? 2 : 1;
+constexpr int kOutputs = 4 * kDepth * kFragment;
+template <int kDepth>
+constexpr int kChipThreads = kOutputs<kDepth> / kFragment * kWarp;
+constexpr int kShallow = 2, kDeep = 4;
 
-__device__ __forceinline__ int lane_channel() {
-  return threadIdx.x % 4 * 4;
+inline int64_t narrow_channels(const FeedForward& call) {
+  return std::max(call.x.size(1), call.hidden || call.norm_comes_last ? call.out_channels() : 0);
 }
 
-// The element of an Accumulator that holds channel i of the lane's four, in its row r.
-__device__ __forceinline__ constexpr int element_of(int r, int i) {
-  return 2 * r + i % 2 + i / 2 * 4;
-}
-
-__device__ __forceinline__ int place_of(int channel) {
-  return (channel & ~15) + channel % 16 / 4 * 2 + channel % 2 + channel / 2 % 2 * 8;
-}
-
-__device__ __forceinline__ int channel_at(int place) {
-  return (place & ~15) + place % 8 / 2 * 4 + place % 2 + place / 8 % 2 * 2;
+inline int depth_of(const FeedForward& call) {
+  const bool is_shallow = narrow_channels(call) <= kShallow * kFragment &&
+                          call.first().weight.size(0) <= kOutputs<kShallow>;
+  return is_shallow ? kShallow : kDeep;
 }
 
 template <typename T>
 struct Call {
-  Paired<T> x, gain, shift;
-  Paired<T> weight, bias, second_weight, second_bias;  // The second follow a hidden layer.
+  Paired<T> x, gain, shift, bias, second_bias;  // The second follow a hidden layer.
+  Weight<T, 2> weight, second_weight;           // Both have a row for each output of the first.
   RowFactors<float> factors;
   uint32_t rows;
   int outputs, results;  // of the first layer, and of the last
-  float eps;
-  bool has_norm;
+  int normalised;        // the LayerNorm's channels
+  float eps, share;      // The second is one channel's in a mean.
+  bool norm_comes_first, norm_comes_last;
 
   explicit Call(const FeedForward& call)
       : x(call.x),
         gain(call.gain),
         shift(call.shift),
-        weight(call.first().weight),
         bias(call.first().bias),
-        second_weight(call.hidden ? Optional(call.linear.weight) : std::nullopt),
         second_bias(call.hidden ? call.linear.bias : std::nullopt),
+        weight(call.first().weight, false),
+        second_weight(call.hidden ? Optional(call.linear.weight) : std::nullopt, true),
         factors(call.drop_path),
         rows(call.x.size(0)),
         outputs(static_cast<int>(call.first().weight.size(0))),
         results(static_cast<int>(call.out_channels())),
+        normalised(call.norm_comes_last ? outputs : x.width()),
         eps(static_cast<float>(call.eps)),
-        has_norm(call.norm == Norm::layer) {}
-};
-
-// A vector in shared memory.
-template <int kSize>
-struct alignas(16) Line {
-  float values[kSize];
-
-  template <typename T>
-  __device__ __forceinline__ void stage(const Paired<T>& vector, int ones = 0) {
-    for (int channel = 4 * threadIdx.x; channel < kSize; channel += 4 * kThreads) {
-      const Pack<float, 4> four = vector.read(channel);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[place_of(channel + i)] = channel + i < ones ? 1 : four[i];
-    }
-  }
-
-  // As both of the lane's rows, in fragment f.
-  __device__ __forceinline__ Accumulator rows(int f) const {
-    const auto pairs =
-        reinterpret_cast<const Pack<float, 2>*>(values + f * kFragment + lane_column());
-    const Pack<float, 2> low = pairs[0], high = pairs[4];
-    return {{low[0], low[1], low[0], low[1], high[0], high[1], high[0], high[1]}};
-  }
+        share(1.f / normalised),
+        norm_comes_first(call.norm == Norm::layer && !call.norm_comes_last),
+        norm_comes_last(call.norm_comes_last) {}
 };
 
 // The parameters, rounded to T and padded with zeros.
 template <typename T, int kDepth, bool kHasHidden>
 struct Parameters {
-  static constexpr int kNarrow = kDepth * kFragment, kWide = kSlices<kDepth> * kWarps * kFragment;
+  static constexpr int kNarrow = kDepth * kFragment, kWide = kOutputs<kDepth>;
 
-  Matrix<T, kWide, kNarrow> weight;
-  Matrix<T, kHasHidden ? kNarrow : 1, kWide> second_weight;
+  Banded<T, kWide> weight;
+  Banded<T, kHasHidden ? kWide : 8> second_weight;
   Line<kWide> bias;
   Line<kNarrow> second_bias, gain, shift;
 
-  // The block must meet at a barrier afterwards.
+  // Neighbouring lanes take the squares along a row. The block must meet at a barrier afterwards.
   __device__ __forceinline__ void stage(const Call<T>& call) {
-    const int outputs = (call.outputs + kFragment - 1) / kFragment * kFragment;
-    stage(weight, call.weight, call.outputs, outputs);
-    if (kHasHidden) stage(second_weight, call.second_weight, call.results, kNarrow);
-    bias.stage(call.bias), second_bias.stage(call.second_bias);
-    gain.stage(call.gain, call.gain ? 0 : call.x.width()), shift.stage(call.shift);
+    constexpr int kAcross = kNarrow / 4, kRowsAtOnce = 4 * kChipThreads<kDepth> / kAcross;
+    const int column = threadIdx.x % kAcross * 4;
+    call.weight.prefetch(), call.second_weight.prefetch();
+    const auto given_gain = call.gain.fetch(column), given_shift = call.shift.fetch(column);
+    const auto given_second_bias = call.second_bias.fetch(column);
+    const auto own_gain = [&] { return call.gain ? given_gain[0] : Pack<float, 4>{1, 1, 1, 1}; };
+#pragma unroll 1
+    for (int row = threadIdx.x / kAcross * 4; row < kWide; row += kRowsAtOnce) {
+      const auto first = call.weight.fetch(row, column);
+      const auto second = call.second_weight.fetch(row, column, kHasHidden);
+      Pack<float, 4> own_bias = call.bias.read(row);
+      typename Weight<T, 2>::Square square;
+      call.weight.unpack(first, square);
+      if (call.norm_comes_first) {
+        Pack<float, 4> shifted;
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          shifted[r] = add_dot(0.f, square[r], given_shift[0]), square[r] = square[r] * own_gain();
+        }
+        own_bias = own_bias + add_across_lanes(shifted, 1, kAcross);
+      }
+      if (column == 0) put(bias, row, own_bias);
+      put(weight, row, column, square);
+      if constexpr (kHasHidden) {
+        call.second_weight.unpack(second, square);
+        put(second_weight, row, column, square);
+      }
+    }
+    if (threadIdx.x < kAcross) {
+      put(gain, column, own_gain()), put(shift, column, given_shift[0]);
+      put(second_bias, column, given_second_bias[0]);
+    }
+    show_factors<T>();
   }
 
  private:
-  template <int kRows, int kColumns>
-  __device__ __forceinline__ static void stage(Matrix<T, kRows, kColumns>& target,
-                                               const Paired<T>& source, int given_rows, int rows) {
-    constexpr int kBatch = 4, kPacks = kColumns / 4;
-#pragma unroll 1
-    for (int first = threadIdx.x; first < rows * kPacks; first += kBatch * kThreads) {
-      const auto fetched = source.template fetch<kBatch>([&](int b) {
-        const int i = first + b * kThreads;
-        return Place{uint32_t(i) / kPacks, i % kPacks * 4, i / kPacks < given_rows};
-      });
+  template <int kSize>
+  __device__ __forceinline__ static void put(Line<kSize>& target, int channel,
+                                             const Pack<float, 4>& four) {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int i = first + b * kThreads;
-        if (i >= rows * kPacks) break;
-        const Pack<float, 4> four = fetched[b];
-        const auto words =
-            reinterpret_cast<uint32_t*>(target[place_of(i / kPacks)] + place_of(i % kPacks * 4));
-        words[0] = rounded<T>(four[0], four[1]), words[4] = rounded<T>(four[2], four[3]);
-      }
+    for (int i = 0; i < 4; ++i) target.values[place_of(channel) + place_of(i)] = four[i];
+  }
+
+  __device__ __forceinline__ static void put(Banded<T, kWide>& target, int row, int column,
+                                             const Pack<float, 4> (&square)[4]) {
+    const unsigned first = target.place(place_of(row), place_of(column));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int r = i / 2, c = i % 2 * 2;
+      const unsigned place = (first ^ r % 2 * 8 ^ place_of(c)) + place_of(r) * kBand;
+      *reinterpret_cast<uint32_t*>(target.elements + place) =
+          rounded<T>(square[r][c], square[r][c + 1]);
     }
   }
 };
@@ -144,15 +141,12 @@ struct WarpRows {
   struct Fetched {
     typename Paired<T>::template Fetched<2 * kCount> fetched;
 
-    __device__ __forceinline__ Accumulator operator[](int f) const {
-      Accumulator x;
+    __device__ __forceinline__ void unpack(Accumulator (&x)[kCount]) const {
+      Pack<float, 4> fours[2 * kCount];
+      fetched.unpack(fours);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const Pack<float, 4> four = fetched[2 * f + r];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) x[element_of(r, i)] = four[i];
-      }
-      return x;
+      for (int i = 0; i < 8 * kCount; ++i)
+        x[i / 8][element_of(i / 4 % 2, i % 4)] = fours[i / 4][i % 4];
     }
   };
 
@@ -161,7 +155,8 @@ struct WarpRows {
   // The lane's places in the fragments from `from` on, two in each.
   __device__ __forceinline__ auto places(int from) const {
     return [=, *this](int i) {
-      return Place{row(i % 2), (from + i / 2) * kFragment + lane_channel(), row(i % 2) < count};
+      return Place{row(i % 2), from * kFragment + lane_channel(), row(i % 2) < count,
+                   i / 2 * kFragment};
     };
   }
 
@@ -175,8 +170,7 @@ struct WarpRows {
                                         int from = 0) const {
     Pack<float, 4> values[2 * kCount];
 #pragma unroll
-    for (int i = 0; i < 8 * kCount; ++i)
-      values[i / 4][i % 4] = x[i / 8][element_of(i / 4 % 2, i % 4)];
+    for (int i = 0; i < 2 * kCount; ++i) values[i] = four_of(x[i / 2], i % 2);
     target.write(places(from), values);
   }
 
@@ -186,52 +180,65 @@ struct WarpRows {
 
   __device__ __forceinline__ void prefetch(const Paired<T>& source) const {
     const int lane = threadIdx.x % kWarp;
-    if (first + lane / 2 < count) source.prefetch(first + lane / 2, lane % 2 * 128, 256);
+    if (first + lane / 2 < count) source.prefetch_row(first + lane / 2, lane % 2, 2);
   }
 };
 
 // The mean over each of the lane's two rows, of the terms f(fragment, element).
 template <int kDepth, typename F>
-__device__ __forceinline__ Pack<float, 2> row_means(int width, F f) {
+__device__ __forceinline__ Pack<float, 2> row_means(float share, F f) {
   Pack<float, 2> sums = {};
 #pragma unroll
   for (int i = 0; i < 8 * kDepth; ++i) sums[half_of(i % 8)] += f(i / 8, i % 8);
-  return add_across_lanes(sums, 1, 4) * (1.f / width);
+  return add_across_lanes(sums, 1, 4) * share;
 }
 
-// The warp's rows of x, normalised if there is a LayerNorm, but without its gain and shift.
+// A LayerNorm without its gain and shift. Returns the inverse deviations.
+template <typename T, int kDepth>
+__device__ __forceinline__ Pack<float, 2> normalise(const Call<T>& call, Accumulator (&x)[kDepth]) {
+  const int left = call.normalised - lane_channel();
+  const Pack<float, 2> mean = row_means<kDepth>(call.share, [&](int f, int e) { return x[f][e]; });
+  Pack<float, 2> scale = row_means<kDepth>(call.share, [&](int f, int e) {
+    if (f * kFragment + e / 4 * 2 < left) x[f][e] -= mean[half_of(e)];
+    return x[f][e] * x[f][e];
+  });
+  // A row past the last stays zeros even if eps is 0.
+  for (int r = 0; r < 2; ++r) scale[r] = fminf(rsqrtf(scale[r] + call.eps), FLT_MAX);
+#pragma unroll
+  for (int f = 0; f < kDepth; ++f) x[f].scale(scale[0], scale[1]);
+  return scale;
+}
+
+// The warp's rows of x as the first layer takes them, and a LayerNorm's inverse deviations.
 template <typename T, int kDepth>
 struct Inputs {
-  Accumulator x[kDepth];
+  Fragment x[kDepth];
   Pack<float, 2> scale;
 
   __device__ __forceinline__ Inputs(const Call<T>& call,
                                     const typename WarpRows<T>::template Fetched<kDepth>& fetched) {
+    Accumulator own[kDepth];
+    fetched.unpack(own);
+    if (call.norm_comes_first) scale = normalise(call, own);
 #pragma unroll
-    for (int f = 0; f < kDepth; ++f) x[f] = fetched[f];
-    if (!call.has_norm) return;
-    const int width = call.x.width(), left = width - lane_channel();
-    const Pack<float, 2> mean = row_means<kDepth>(width, [&](int f, int e) { return x[f][e]; });
-    scale = row_means<kDepth>(width, [&](int f, int e) {
-      x[f][e] = f * kFragment + e % 2 + e / 4 * 2 < left ? x[f][e] - mean[half_of(e)] : 0;
-      return x[f][e] * x[f][e];
-    });
-    // A row past the last stays zeros even if eps is 0.
-    for (int r = 0; r < 2; ++r) scale[r] = fminf(rsqrtf(scale[r] + call.eps), FLT_MAX);
-#pragma unroll
-    for (int f = 0; f < kDepth; ++f) x[f].scale(scale[0], scale[1]);
+    for (int f = 0; f < kDepth; ++f) x[f] = rounded<T>(own[f]);
   }
 
-  // What the first layer takes.
-  template <typename Staged>
-  __device__ __forceinline__ Fragment factor(const Call<T>& call, const Staged& staged,
-                                             int f) const {
-    if (!call.has_norm) return rounded<T>(x[f]);
-    const Accumulator gain = staged.gain.rows(f);
-    Accumulator result = staged.shift.rows(f);
+  // Starts to find the first layer's outputs from fragment `first` on. The products of more() go
+  // with them, into `others`.
+  template <typename Staged, int kCount, typename F, typename... Sums>
+  __device__ __forceinline__ void start_layer(const Staged& staged, Accumulator (&sums)[kCount],
+                                              int first, F more, Sums&... others) const {
 #pragma unroll
-    for (int e = 0; e < 8; ++e) result[e] += x[f][e] * gain[e];
-    return rounded<T>(result);
+    for (int f = 0; f < kCount; ++f) sums[f] = staged.bias.rows(first + f);
+    const auto add = [&] {
+#pragma unroll
+      for (int f = 0; f < kDepth; ++f) {
+        add_product<false>(sums, x[f], staged.weight, first * kFragment, f * kFragment);
+      }
+      more();
+    };
+    start_products<T>(add, sums, others...);
   }
 };
 
@@ -239,12 +246,8 @@ struct Inputs {
 template <typename F>
 auto dispatch_on_chip(const FeedForward& call, F f) {
   const auto by_depth = [&]<typename T, bool kHasHidden>() {
-    const int64_t narrow = std::max(call.x.size(1), kHasHidden ? call.out_channels() : 0);
-    if (narrow > 3 * kFragment) return f.template operator()<T, 4, kHasHidden>();
-    if (narrow > 2 * kFragment || call.first().weight.size(0) > kWarps * kFragment) {
-      return f.template operator()<T, 3, kHasHidden>();
-    }
-    return f.template operator()<T, 2, kHasHidden>();
+    return depth_of(call) == kDeep ? f.template operator()<T, kDeep, kHasHidden>()
+                                   : f.template operator()<T, kShallow, kHasHidden>();
   };
   return dispatch_half(call.dtype, [&]<typename T>() {
     return call.hidden ? by_depth.template operator()<T, true>()

@@ -1,30 +1,36 @@
 // The backward pass of a narrow FeedForward, which finds the hidden features again.
-// Block:  every so many tiles of 128 rows, each in three phases between barriers.
-// Warp:   first it puts 16 rows of the inputs and of the incoming gradient into shared memory. Then
-//         it takes a slice or two of the first layer's outputs through all rows, and adds to its
-//         sums of the weights' gradients, which stay in registers. Last it finds dx for its rows.
+// Block:  every so many tiles of rows, each in two phases between barriers.
+// Warp:   first it takes 16 of the first layer's outputs through all rows, and adds to its sums of
+//         the weights' gradients, which stay in registers. Then half of the warps find dx for 16
+//         rows each, while the others put the next tile's inputs and incoming gradient into shared
+//         memory.
 // Writes: each element of dx has one owner. A block's sums are one part of the parameters'
-// gradients.
+//         gradients.
 #include "block/dense/cuda/chip.cuh"
 
 namespace pointattn::block::dense {
 namespace {
 
-constexpr int kTile = kWarps * kFragment;
+template <int kDepth>
+constexpr int kTile = kOutputs<kDepth> / 2;  // rows
 
-// The sums over rows that a warp takes by itself.
+constexpr int kMostNarrow = kDeep * kFragment;
+constexpr int kStride = 2;  // fragments of rows that the first phase takes at a time
+
+// The gradients that the warps add up at the end.
 enum NarrowSum { kOfSecondBias, kOfNormGain, kOfNormShift, kNarrowSums };
 
 template <typename T, int kDepth, bool kHasHidden>
-struct Shared : Parameters<T, kDepth, kHasHidden> {
-  using Parameters<T, kDepth, kHasHidden>::kNarrow;
-  using Parameters<T, kDepth, kHasHidden>::kWide;
+struct Shared {
+  static constexpr int kRows = kTile<kDepth>, kWide = kOutputs<kDepth>;
 
-  Matrix<T, kTile, kNarrow> x;
-  Matrix<T, kHasHidden ? kTile : 1, kNarrow> grad;
+  Parameters<T, kDepth, kHasHidden> staged;
+  Banded<T, kRows> x;
+  Banded<T, kHasHidden ? kRows : 8> grad;
 
   // The gradient of the first layer's outputs. That of hidden ones is transposed.
-  Matrix<T, kHasHidden ? kWide : kTile, kHasHidden ? kTile : kWide> flow;
+  Banded<T, kHasHidden ? kWide : kRows, kHasHidden ? kRows : kWide> flow;
+  float scale[kRows];  // a LayerNorm's inverse deviations
 };
 
 // Where each gradient begins in a part.
@@ -35,247 +41,419 @@ struct Offsets {
     const auto whole_packs = [](int64_t count) { return static_cast<int>(ceil_div(count, 4) * 4); };
     second_weight = whole_packs(call.first().weight.numel());
     bias = second_weight + (call.hidden ? whole_packs(call.linear.weight.numel()) : 0);
-    narrow = bias + whole_packs(call.first().weight.size(0));
-    size = narrow + kNarrowSums * kMostNarrowChannels;
+    narrow = bias + kOutputs<kDeep>;
+    size = narrow + kNarrowSums * kMostNarrow;
   }
 };
 
 template <typename T>
-struct Grads {
+struct Grads : Call<T> {
   Paired<T> grad, skip, dx;
   Offsets offsets;
   float* parts;
 };
 
-// Adds a fragment's 16 rows up. A lane gets half the sum of the channel summed_channel(), and the
-// lane four further on the other half.
-__device__ __forceinline__ float sum_rows(const Accumulator& x) {
-  const auto column = [&](int i) { return x[element_of(0, i)] + x[element_of(1, i)]; };
+template <typename Target>
+__device__ __forceinline__ void put(Target& target, int row, int column, const Fragment& x) {
+#if __CUDA_ARCH__ >= 900
+  const int lane = threadIdx.x % kWarp;
+  const int place = row * kBand + target.place(lane % 16, column + lane / 16 * 8);
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(target.elements + place))),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+#else
+#pragma unroll
+  for (int w = 0; w < 4; ++w) {
+    const int place = target.place(row + row_of(2 * w), column + column_of(2 * w));
+    *reinterpret_cast<uint32_t*>(target.elements + place) = x[w];
+  }
+#endif
+}
+
+// Adds up each of the lane's two rows of some fragments.
+template <typename T, int kCount>
+__device__ __forceinline__ Pack<float, 2> sum_rows(const Fragment (&x)[kCount]) {
+  Accumulator sums;
+#pragma unroll
+  for (const Fragment& one : x) multiply_half<T>(sums, one, ones<T>(), 0);
+  return {sums[0], sums[2]};
+}
+
+// Adds up a fragment's 16 rows. Of its four channels, a lane gets the one numbered lane / 8.
+__device__ __forceinline__ float sum_columns(const Accumulator& x) {
+  const Pack<float, 4> own = four_of(x, 0) + four_of(x, 1);
   const auto trade = [](float low, float high, int bit) {
     const bool is_high = threadIdx.x & bit;
     return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, bit);
   };
-  return trade(trade(column(0), column(2), 16), trade(column(1), column(3), 16), 8);
-}
-
-__device__ __forceinline__ int summed_channel() {
-  return lane_channel() + threadIdx.x % kWarp / 8;
-}
-
-template <typename Target>
-__device__ __forceinline__ void put(Target& target, int row, int column, const Fragment& x) {
-#pragma unroll
-  for (int w = 0; w < 4; ++w) {
-    const auto place = target[row + lane_row() + w % 2 * 8] + column + lane_column() + w / 2 * 8;
-    *reinterpret_cast<uint32_t*>(place) = x[w];
-  }
+  const float half = trade(trade(own[0], own[2], 16), trade(own[1], own[3], 16), 8);
+  return half + __shfl_xor_sync(kAllLanes, half, 4);
 }
 
 template <typename T, int kDepth, bool kHasHidden>
 class Backward {
- public:
-  using Memory = Shared<T, kDepth, kHasHidden>;
+  static constexpr int kRows = kTile<kDepth>, kWarps = kChipThreads<kDepth> / kWarp;
+  using Sums = Accumulator[kDepth];
+  using Fetched = typename WarpRows<T>::template Fetched<kDepth>;
 
-  __device__ Backward(const Call<T>& call, const Grads<T>& grads, Memory& shared)
-      : call_(call), grads_(grads), shared_(shared) {}
+ public:
+  __device__ explicit Backward(const Grads<T>& call) : call_(call) {}
 
   __device__ __forceinline__ void run() {
-    const uint32_t step = gridDim.x * kTile;
-    WarpRows<T> rows{blockIdx.x * kTile + own_, call_.rows};
-    rows.prefetch(call_.x), rows.prefetch(grads_.grad);
-    shared_.stage(call_);
-    for (; rows.first - own_ < call_.rows; rows.first += step) {
-      __syncthreads();
-      put_rows(rows);
-      const WarpRows<T> next{rows.first + step, call_.rows};
-      rows.prefetch(grads_.skip), next.prefetch(call_.x), next.prefetch(grads_.grad);
-      __syncthreads();
-#pragma unroll
-      for (int s = 0; s < kSlices<kDepth>; ++s) {
-        if (slice(s) < call_.outputs) add_slice(s);
-      }
-      if (kHasHidden) __syncthreads();
-      if (grads_.dx || call_.has_norm) find_dx(rows);
-    }
+    const bool loads = warp_ >= kWarps / 2;
+    const WarpRows<T> rows{blockIdx.x * kRows + own_row(), call_.rows};
+    for (int tiles = 0; tiles < kAhead; ++tiles)
+      after(rows, tiles).prefetch(loads ? call_.x : call_.grad);
+    shared_.staged.stage(call_);
+    if (norm_comes_last()) __syncthreads();
+    // With a loop of their own, the loaders' registers can hold the next tile.
+    kHasHidden ? take_tiles(rows, loads) : loads ? take_tiles(rows, true) : take_tiles(rows, false);
     write_sums();
   }
 
  private:
-  // The first of its channels.
-  __device__ __forceinline__ int slice(int s) const { return own_ + s * kTile; }
+  // How many tiles L2 is ahead. Without a hidden layer, the next one is loaded in the first phase.
+  static constexpr int kAhead = kHasHidden ? 1 : 2;
 
-  __device__ __forceinline__ void put_rows(const WarpRows<T>& rows) {
-    const auto x = rows.template fetch<kDepth>(call_.x);
-    const Pack<float, 2> noise = rows.noise(call_.factors);
-    const auto put_grad = [&](int first) {
-      const auto fetched = rows.template fetch<kDepth>(grads_.grad, first);
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f) {
-        Accumulator grad = fetched[f];
-        grad.scale(call_.factors.of(noise[0]), call_.factors.of(noise[1]));
-        if constexpr (kHasHidden) {
-          narrow_sums_[kOfSecondBias][f] += sum_rows(grad);
-          put(shared_.grad, own_, f * kFragment, rounded<T>(grad));
-        } else if ((first + f) * kFragment < call_.results) {
-          put(shared_.flow, own_, (first + f) * kFragment, rounded<T>(grad));
-        }
-      }
+  __device__ __forceinline__ void take_tiles(WarpRows<T> rows, bool loads) {
+    Fetched x, grad;
+    const auto fetch = [&](const WarpRows<T>& wanted) {
+      x = wanted.template fetch<kDepth>(call_.x);
+      if (!kHasHidden) grad = wanted.template fetch<kDepth>(call_.grad);
     };
-#pragma unroll 1
-    for (int first = 0; first * kFragment < call_.results; first += kDepth) put_grad(first);
-    const Inputs<T, kDepth> inputs(call_, x);
-#pragma unroll
-    for (int f = 0; f < kDepth; ++f) {
-      put(shared_.x, own_, f * kFragment, inputs.factor(call_, shared_, f));
-    }
-  }
-
-  // Every product here has the slice's channels as its rows, so that its result is the next one's
-  // left factor as it stands.
-  __device__ __forceinline__ void add_slice(int s) {
-    const int first = slice(s);
-    Fragment weight[kDepth], second_weight[kDepth];
-    Pack<float, 2> bias;
-    if constexpr (kHasHidden) {
-      bias = {shared_.bias.values[first + lane_row()], shared_.bias.values[first + lane_row() + 8]};
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f) {
-        weight[f] = shared_.weight.fragment(first, f * kFragment);
-        second_weight[f] = shared_.second_weight.transposed_fragment(f * kFragment, first);
-      }
-    }
-#pragma unroll 1
-    for (int row = 0; row < kTile; row += kFragment) {
-      Fragment flow;
-      if constexpr (kHasHidden) {
-        Accumulator hidden, dhidden;
-#pragma unroll
-        for (int e = 0; e < 8; ++e) hidden[e] = bias[half_of(e)];
-#pragma unroll
-        for (int f = 0; f < kDepth; ++f) {
-          multiply<T>(hidden, weight[f], shared_.x.fragment_b(row, f * kFragment));
-          multiply<T>(dhidden, second_weight[f], shared_.grad.fragment_b(row, f * kFragment));
-        }
-        activate<8>(Activation::gelu, hidden, dhidden);
-        put(shared_.flow, first, row, flow = rounded<T>(dhidden));
-        const Fragment factor = rounded<T>(hidden);
-#pragma unroll
-        for (int f = 0; f < kDepth; ++f) {
-          multiply<T>(dsecond_weight_[s][f], factor,
-                      shared_.grad.transposed_fragment_b(row, f * kFragment));
-        }
+    if (loads && !kHasHidden) fetch(rows);
+    for (; rows.first - own_row() < rows.count; rows = after(rows, 1)) {
+      if (loads) {
+        if (kHasHidden) fetch(rows);
+        put_rows(rows, x, grad);
+        if (!kHasHidden) fetch(after(rows, 1));
       } else {
-        flow = shared_.flow.transposed_fragment(row, first);
+        rows.prefetch(call_.skip);
       }
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f) {
-        multiply<T>(dweight_[s][f], flow, shared_.x.transposed_fragment_b(row, f * kFragment));
-      }
-      multiply_half<T>(dbias_[s], flow, ones<T>(), 0);
+      after(rows, kAhead).prefetch(loads ? call_.x : call_.grad);
+      meet();
+      if (group_output() < flow_columns()) add_outputs();
+      if constexpr (kHasHidden) add_second_bias(), show_factors<T>();
+      loads ? meet() : find_dx(rows);
     }
   }
 
-  __device__ __forceinline__ void find_dx(const WarpRows<T>& rows) {
-    Accumulator dx[kDepth];
-#pragma unroll 2
-    for (int first = 0; first < call_.outputs; first += kFragment) {
-      const Fragment flow = kHasHidden ? shared_.flow.transposed_fragment(first, own_)
-                                       : shared_.flow.fragment(own_, first);
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f) {
-        multiply<T>(dx[f], flow, shared_.weight.transposed_fragment_b(first, f * kFragment));
-      }
-    }
-    if (call_.has_norm) through_norm(rows, dx);
-    const auto skip = rows.template fetch<kDepth>(grads_.skip);
-#pragma unroll
-    for (int f = 0; f < kDepth; ++f) dx[f].add(skip[f], 1, 1);
-    rows.write(grads_.dx, dx);
+  __device__ __forceinline__ static WarpRows<T> after(const WarpRows<T>& rows, int tiles) {
+    return {rows.first + tiles * gridDim.x * kRows, rows.count};
   }
 
-  __device__ __forceinline__ void through_norm(const WarpRows<T>& rows, Accumulator (&dx)[kDepth]) {
-    const Inputs<T, kDepth> inputs(call_, rows.template fetch<kDepth>(call_.x));
+  // The warp's first row in a tile, and the first outputs of the warp and of its group.
+  __device__ __forceinline__ int own_row() const { return warp_ % (kWarps / 2) * kFragment; }
+  __device__ __forceinline__ int own_output() const { return warp_ * kFragment; }
+  __device__ __forceinline__ int group_output() const { return warp_ / kGroupWarps * kGroupRows; }
+
+  // If the norm comes last, the terms of its gain's and its shift's gradient follow the outputs,
+  // and are summed as those of the bias are.
+  __device__ __forceinline__ bool norm_comes_last() const {
+    return !kHasHidden && call_.norm_comes_last;
+  }
+  __device__ __forceinline__ int flow_columns() const {
+    return norm_comes_last() ? kNarrowSums * kDepth * kFragment : call_.outputs;
+  }
+
+  // The barrier before each phase, which each half of the warps reaches in its own code.
+  __device__ __forceinline__ static void meet() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
+  __device__ __forceinline__ void put_rows(const WarpRows<T>& rows, const Fetched& x,
+                                           Fetched& next) {
+    const Pack<float, 2> noise = rows.noise(call_.factors);
+    const Inputs<T, kDepth> inputs(call_, x);
+    if (kHasHidden) next = rows.template fetch<kDepth>(call_.grad);
+#pragma unroll
+    for (int f = 0; f < kDepth; ++f) put(shared_.x, own_row(), f * kFragment, inputs.x[f]);
+    if (call_.norm_comes_first && lane_column() == 0) {
+      for (int r = 0; r < 2; ++r) shared_.scale[own_row() + row_of(2 * r)] = inputs.scale[r];
+    }
+    if (norm_comes_last()) {
+      put_through_norm(next, noise, inputs);
+    } else {
+#pragma unroll 1
+      for (int first = 0; first * kFragment < call_.results; first += kDepth) {
+        Sums grad;
+        read_grad(next, noise, grad);
+        if (!kHasHidden && (first + kDepth) * kFragment < call_.results) {
+          next = rows.template fetch<kDepth>(call_.grad, first + kDepth);
+        }
+        put_grad(first, grad);
+        if (kHasHidden) break;
+      }
+    }
+    show_factors<T>();
+  }
+
+  __device__ __forceinline__ void read_grad(const Fetched& fetched, const Pack<float, 2>& noise,
+                                            Sums& grad) const {
+    fetched.unpack(grad);
+#pragma unroll
+    for (Accumulator& own : grad) own.scale(call_.factors.of(noise[0]), call_.factors.of(noise[1]));
+  }
+
+  __device__ __forceinline__ void put_grad(int first, const Sums& grad) {
 #pragma unroll
     for (int f = 0; f < kDepth; ++f) {
-      const Accumulator gain = shared_.gain.rows(f);
+      if constexpr (kHasHidden) {
+        put(shared_.grad, own_row(), f * kFragment, rounded<T>(grad[f]));
+      } else {
+        put(shared_.flow, own_row(), (first + f) * kFragment, rounded<T>(grad[f]));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void put_through_norm(const Fetched& fetched,
+                                                   const Pack<float, 2>& noise,
+                                                   const Inputs<T, kDepth>& inputs) {
+    Sums normal, grad;
+    inputs.start_layer(shared_.staged, normal, 0, [] {});
+    finish_products<T>(normal);
+    const Pack<float, 2> scale = normalise(call_, normal);
+    read_grad(fetched, noise, grad), put_grad(kOfNormShift * kDepth, grad);
+#pragma unroll
+    for (int f = 0; f < kDepth; ++f) {
+      const Accumulator gain = shared_.staged.gain.rows(f);
       Accumulator terms;
 #pragma unroll
-      for (int e = 0; e < 8; ++e) terms[e] = dx[f][e] * inputs.x[f][e];
-      narrow_sums_[kOfNormGain][f] += sum_rows(terms),
-          narrow_sums_[kOfNormShift][f] += sum_rows(dx[f]);
+      for (int e = 0; e < 8; ++e) terms[e] = grad[f][e] * normal[f][e];
+      put(shared_.flow, own_row(), (kOfNormGain * kDepth + f) * kFragment, rounded<T>(terms));
 #pragma unroll
-      for (int e = 0; e < 8; ++e) dx[f][e] *= gain[e];
+      for (int e = 0; e < 8; ++e) grad[f][e] *= gain[e];
     }
-    const int width = call_.x.width();
-    const auto mean = row_means<kDepth>(width, [&](int f, int e) { return dx[f][e]; });
+    through_norm([&](int f, int e) { return normal[f][e]; }, scale, grad);
+    put_grad(0, grad);
+  }
+
+  // Every product here has the outputs as its rows, so that its result is the next one's left
+  // factor as it stands.
+  __device__ __forceinline__ void add_outputs() {
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += kStride * kFragment) {
+      Fragment hidden[kStride], flow[kStride];
+      if constexpr (kHasHidden) {
+        find_hidden(row, hidden, flow);
+      } else {
+#pragma unroll
+        for (int s = 0; s < kStride; ++s) {
+          flow[s] = shared_.flow.transposed_fragment(row + s * kFragment, own_output());
+        }
+        dbias_ = dbias_ + sum_rows<T>(flow);
+      }
+      const auto add = [&](Sums& sums, const Fragment(&left)[kStride], const auto& right) {
+#pragma unroll
+        for (int s = 0; s < kStride; ++s) {
+          add_product<true>(sums, left[s], right, row + s * kFragment, 0);
+        }
+      };
+      if constexpr (kHasHidden) {
+        const auto add_both = [&] {
+          add(dweight_, flow, shared_.x), add(dsecond_weight_, hidden, shared_.grad);
+        };
+        start_products<T>(add_both, dweight_, dsecond_weight_);
+        finish_products<T>(dweight_, dsecond_weight_);
+      } else {
+        start_products<T>([&] { add(dweight_, flow, shared_.x); }, dweight_);
+        finish_products<T>(dweight_);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void find_hidden(int row, Fragment (&hidden)[kStride],
+                                              Fragment (&flow)[kStride]) {
+    const auto& staged = shared_.staged;
+    Accumulator values[kStride], flows[kStride];
+#pragma unroll
+    for (int i = 0; i < 8 * kStride; ++i) {
+      values[i / 8][i % 8] = staged.bias.values[own_output() + row_of(i % 8)];
+    }
+    const auto add = [&] {
+#pragma unroll
+      for (int c = 0; c < kDepth * kFragment; c += kFragment) {
+        add_product<false>(values, staged.weight, group_output(), c, shared_.x, row, c);
+        add_product<false>(flows, staged.second_weight, group_output(), c, shared_.grad, row, c);
+      }
+    };
+    start_products<T>(add, values, flows);
+    finish_products<T>(values, flows);
+#pragma unroll
+    for (int s = 0; s < kStride; ++s) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const Activated<float> activated = gelu(values[s][e]);
+        values[s][e] = activated.value, flows[s][e] *= activated.slope;
+        dbias_[half_of(e)] += flows[s][e];
+      }
+      hidden[s] = rounded<T>(values[s]), flow[s] = rounded<T>(flows[s]);
+      put(shared_.flow, own_output(), row + s * kFragment, flow[s]);
+    }
+  }
+
+  // A warp sums a fragment of the channels over a quarter of the rows.
+  __device__ __forceinline__ void add_second_bias() {
+    Fragment grad[kRows / 4 / kFragment];
+#pragma unroll
+    for (int i = 0; i < kRows / 4 / kFragment; ++i) {
+      const int row = warp_ / kDepth * (kRows / 4) + i * kFragment;
+      grad[i] = shared_.grad.transposed_fragment(row, warp_ % kDepth * kFragment);
+    }
+    dsecond_bias_ = dsecond_bias_ + sum_rows<T>(grad);
+  }
+
+  // It reads before the barrier what the other warps overwrite after it.
+  __device__ __forceinline__ void find_dx(const WarpRows<T>& rows) {
+    Sums dx;
+    if (!kHasHidden) multiply_flow(dx);
+    Fragment normal[kDepth];
+#pragma unroll
+    for (int f = 0; f < kDepth; ++f) normal[f] = shared_.x.fragment(own_row(), f * kFragment);
+    const float* const scales = shared_.scale + own_row() + lane_row();
+    const Pack<float, 2> scale{scales[0], scales[8]};
+    meet();
+    if (!call_.dx) return;
+    if (kHasHidden) multiply_flow(dx);
+    if (call_.norm_comes_first) {
+      const auto x = [&](int f, int e) {
+        return widen(same_bits<Pack<T, 2>>(normal[f][e / 2]))[e % 2];
+      };
+      through_norm(x, scale, dx);
+    }
+#pragma unroll
+    for (int first = 0; first < kDepth; first += 2) {
+      Accumulator out[2];
+      rows.template fetch<2>(call_.skip, first).unpack(out);
+      out[0].add(dx[first], 1, 1), out[1].add(dx[first + 1], 1, 1);
+      rows.write(call_.dx, out, first);
+    }
+  }
+
+  __device__ __forceinline__ void multiply_flow(Sums& dx) {
+    const auto& weight = shared_.staged.weight;
+#pragma unroll 1
+    for (int first = 0; first < call_.outputs; first += kDepth * kFragment) {
+      Fragment flow[kDepth];
+#pragma unroll
+      for (int f = 0; f < kDepth * !kHasHidden; ++f) {
+        flow[f] = shared_.flow.fragment(own_row(), first + f * kFragment);
+      }
+      const auto add = [&] {
+#pragma unroll
+        for (int f = 0; f < kDepth; ++f) {
+          const int output = first + f * kFragment, row = own_row() / kGroupRows * kGroupRows;
+          if constexpr (kHasHidden) {
+            add_product<true>(dx, shared_.flow, output, row, weight, output, 0);
+          } else {
+            add_product<true>(dx, flow[f], weight, output, 0);
+          }
+        }
+      };
+      start_products<T>(add, dx);
+      finish_products<T>(dx);
+    }
+  }
+
+  // x(fragment, element) gives the normalised rows. Channels past the last stay zeros.
+  template <typename F>
+  __device__ __forceinline__ void through_norm(F x, const Pack<float, 2>& scale, Sums& dx) const {
+    const int left = call_.normalised - lane_channel();
+    const auto mean = row_means<kDepth>(call_.share, [&](int f, int e) { return dx[f][e]; });
     const auto along =
-        row_means<kDepth>(width, [&](int f, int e) { return dx[f][e] * inputs.x[f][e]; });
+        row_means<kDepth>(call_.share, [&](int f, int e) { return dx[f][e] * x(f, e); });
 #pragma unroll
     for (int i = 0; i < 8 * kDepth; ++i) {
       const int f = i / 8, e = i % 8, r = half_of(e);
-      dx[f][e] = (dx[f][e] - mean[r] - along[r] * inputs.x[f][e]) * inputs.scale[r];
+      if (f * kFragment + e / 4 * 2 < left) dx[f][e] -= mean[r];
+      dx[f][e] = (dx[f][e] - along[r] * x(f, e)) * scale[r];
+    }
+  }
+
+  __device__ __forceinline__ int output(int r) const {
+    return channel_at(own_output() + row_of(2 * r));
+  }
+
+  // The first layer's sums are those of its folded form, and give the norm's gradients too.
+  __device__ __forceinline__ void unfold(float (&sums)[kNarrowSums][kMostNarrow]) {
+    const auto fetched = call_.weight.stored.template fetch<2 * kDepth>([&](int i) {
+      return Place{uint32_t(output(i % 2)), lane_channel(), output(i % 2) < call_.outputs,
+                   i / 2 * kFragment};
+    });
+    Sums weight;
+    typename WarpRows<T>::template Fetched<kDepth>{fetched}.unpack(weight);
+#pragma unroll
+    for (int f = 0; f < kDepth; ++f) {
+      const Accumulator gain = shared_.staged.gain.rows(f), shift = shared_.staged.shift.rows(f);
+      Accumulator dgain, dshift;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const float dbias = dbias_[half_of(e)];
+        if (output(half_of(e)) < call_.outputs) {
+          dgain[e] = weight[f][e] * dweight_[f][e], dshift[e] = weight[f][e] * dbias;
+        }
+        dweight_[f][e] = dweight_[f][e] * gain[e] + dbias * shift[e];
+      }
+      const int channel = f * kFragment + lane_channel() + threadIdx.x % kWarp / 8;
+      const float of_gain = sum_columns(dgain), of_shift = sum_columns(dshift);
+      if (threadIdx.x % 8 < 4)
+        sums[kOfNormGain][channel] = of_gain, sums[kOfNormShift][channel] = of_shift;
     }
   }
 
   __device__ __forceinline__ void write_sums() {
-    const Offsets& offsets = grads_.offsets;
-    float* const part = grads_.parts + int64_t{blockIdx.x} * offsets.size;
-    const int inputs = call_.x.width();
+    const Offsets& offsets = call_.offsets;
+    float* const part = call_.parts + int64_t{blockIdx.x} * offsets.size;
+    const auto of_warps = reinterpret_cast<float (*)[kNarrowSums][kMostNarrow]>(&shared_.flow);
+    static_assert(sizeof(shared_.flow) >= kWarps * sizeof(*of_warps));
+    if (kHasHidden) dbias_ = add_across_lanes(dbias_, 1, 4);
+    __syncthreads();
+    if (call_.norm_comes_first) unfold(of_warps[warp_]);
 #pragma unroll
-    for (int i = 0; i < 2 * kSlices<kDepth>; ++i) {
-      const int s = i / 2, r = i % 2, output = channel_at(slice(s) + lane_row() + 8 * r);
-      if (output >= call_.outputs) continue;
-      if (lane_column() == 0) part[offsets.bias + output] = dbias_[s][2 * r];
+    for (int r = 0; r < 2; ++r) {
+      if (lane_column() == 0) part[offsets.bias + output(r)] = dbias_[r];
 #pragma unroll
-      for (int j = 0; j < 4 * kDepth; ++j) {
-        const int f = j / 4, e = element_of(r, j % 4),
-                  channel = f * kFragment + lane_channel() + j % 4;
-        if (channel < inputs) part[output * inputs + channel] = dweight_[s][f][e];
-        if (kHasHidden && channel < call_.results) {
-          part[offsets.second_weight + channel * call_.outputs + output] = dsecond_weight_[s][f][e];
+      for (int f = 0; f < kDepth * kHasHidden; ++f) {
+        const int channel = channel_at(f * kFragment + row_of(2 * r));
+        if (lane_column() == 0)
+          of_warps[warp_][kOfSecondBias][channel] = f == warp_ % kDepth ? dsecond_bias_[r] : 0;
+      }
+      if (output(r) >= call_.outputs) continue;
+      float* const first = part + output(r) * call_.x.width() + lane_channel();
+      float* const second =
+          part + offsets.second_weight + lane_channel() * call_.outputs + output(r);
+#pragma unroll
+      for (int i = 0; i < 4 * kDepth; ++i) {
+        const int f = i / 4, e = element_of(r, i % 4), further = f * kFragment + i % 4;
+        if (i % 2 == 0 && further < call_.x.width() - lane_channel()) {
+          *reinterpret_cast<float2*>(first + further) = {dweight_[f][e], dweight_[f][e + 1]};
+        }
+        if (kHasHidden && further < call_.results - lane_channel()) {
+          second[further * call_.outputs] = dsecond_weight_[f][e];
         }
       }
     }
-
-    constexpr int kCount = kNarrowSums * kMostNarrowChannels;
-    static_assert(kCount <= kThreads && sizeof(shared_.flow) >= kWarps * kCount * sizeof(float));
-    const auto of_warps = reinterpret_cast<float (*)[kCount]>(&shared_.flow);
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kNarrowSums * kDepth; ++i) {
-      const float half = narrow_sums_[i / kDepth][i % kDepth];
-      const float sum = half + __shfl_xor_sync(kAllLanes, half, 4);
-      const int place =
-          i / kDepth * kMostNarrowChannels + i % kDepth * kFragment + summed_channel();
-      if (threadIdx.x % 8 < 4) of_warps[threadIdx.x / kWarp][place] = sum;
-    }
-    __syncthreads();
-    if (threadIdx.x >= kCount || threadIdx.x % kMostNarrowChannels >= kDepth * kFragment) return;
+    const int which = threadIdx.x / kMostNarrow, channel = threadIdx.x % kMostNarrow;
+    if (which >= kNarrowSums || channel >= kDepth * kFragment) return;
     float sum = 0;
-    for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][threadIdx.x];
+    for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][which][channel];
     part[offsets.narrow + threadIdx.x] = sum;
   }
 
-  const Call<T>& call_;
-  const Grads<T>& grads_;
-  Memory& shared_;
-  const int own_ = threadIdx.x / kWarp * kFragment;  // the warp's first row in a tile
+  const Grads<T>& call_;
+  Shared<T, kDepth, kHasHidden>& shared_ = aligned_shared<Shared<T, kDepth, kHasHidden>>();
+  const int warp_ = warp_index();
 
-  // The second weight's gradient is transposed.
-  Accumulator dweight_[kSlices<kDepth>][kDepth], dsecond_weight_[kSlices<kDepth>][kDepth];
-  Accumulator dbias_[kSlices<kDepth>];
-  float narrow_sums_[kNarrowSums][kDepth] = {};
+  Sums dweight_, dsecond_weight_;  // The second is transposed.
+  Pack<float, 2> dbias_ = {}, dsecond_bias_ = {};
 };
 
 template <typename T, int kDepth, bool kHasHidden>
-__global__ void __launch_bounds__(kThreads, kDepth > 2 ? 1 : 2)
-    feed_forward_backward_kernel(const __grid_constant__ Call<T> call,
-                                 const __grid_constant__ Grads<T> grads) {
-  if constexpr (kHasTensorCores<T>) {
-    extern __shared__ uint4 shared_memory[];
-    auto& shared = *reinterpret_cast<Shared<T, kDepth, kHasHidden>*>(shared_memory);
-    Backward<T, kDepth, kHasHidden>(call, grads, shared).run();
-  }
+__global__ void __launch_bounds__(kChipThreads<kDepth>, kDepth == kDeep ? 1
+                                                        : kHasHidden    ? 2
+                                                                        : 3)
+    feed_forward_backward_kernel(const __grid_constant__ Grads<T> call) {
+  if constexpr (kHasTensorCores<T>) Backward<T, kDepth, kHasHidden>(call).run();
 }
 
 }  // namespace
@@ -284,12 +462,11 @@ template <>
 bool Kernels<Target::cuda>::fits_on_chip(const FeedForward& call, const Optional& grad,
                                          const Optional& skip) {
   const bool is_half = call.dtype == ScalarType::Half;
-  const int64_t narrow = std::max(call.x.size(1), call.hidden ? call.out_channels() : 0);
-  if ((!is_half && call.dtype != ScalarType::BFloat16) || narrow > kMostNarrowChannels ||
-      call.first().weight.size(0) > kSlices<kMostNarrowChannels / kFragment> * kTile) {
+  if ((!is_half && call.dtype != ScalarType::BFloat16) || narrow_channels(call) > kMostNarrow ||
+      call.first().weight.size(0) > kOutputs<kDeep>) {
     return false;
   }
-  const auto has_pairs = [](const Optional& x) { return Operand<Half>(x).has_pairs(); };
+  const auto has_pairs = [](const Optional& x) { return Operand<Half>(x).unit() > 1; };
   const Optional operands[] = {call.x, call.first().weight, call.linear.weight, call.residual, grad,
                                skip};
   if ((call.hidden && call.activation != Activation::gelu) || call.out_channels() % 2 ||
@@ -311,11 +488,13 @@ std::vector<Total> Kernels<Target::cuda>::backward_on_chip(const FeedForward& ca
     const Launcher launch(call.x);
     const auto kernel = feed_forward_backward_kernel<T, kDepth, kHasHidden>;
     constexpr size_t kBytes = sizeof(Shared<T, kDepth, kHasHidden>);
-    const int64_t blocks = std::min<int64_t>(ceil_div(call.x.size(0), kTile),
-                                             launch.resident_blocks(kernel, kThreads, kBytes));
+    const int64_t blocks =
+        std::min<int64_t>(ceil_div(call.x.size(0), kTile<kDepth>),
+                          launch.resident_blocks(kernel, kChipThreads<kDepth>, kBytes));
     const Tensor parts = empty(call.x, {blocks, offsets.size}, ScalarType::Float);
-    const Grads<T> grads{{given.grad}, given.skip, given.dx, offsets, output_data<float>(parts)};
-    launch(kernel, blocks, kThreads, kBytes, Call<T>(call), grads);
+    const Grads<T> grads{Call<T>(call), {given.grad}, given.skip,
+                         given.dx,      offsets,      output_data<float>(parts)};
+    launch(kernel, blocks, kChipThreads<kDepth>, kBytes, grads);
     return parts;
   });
   std::vector<Total> totals;
@@ -326,10 +505,13 @@ std::vector<Total> Kernels<Target::cuda>::backward_on_chip(const FeedForward& ca
   add(call.hidden ? given.dhidden_bias : given.dbias, offsets.bias);
   if (call.hidden) {
     add(given.dweight, offsets.second_weight);
-    add(given.dbias, offsets.narrow + kOfSecondBias * kMostNarrowChannels);
+    add(given.dbias, offsets.narrow + kOfSecondBias * kMostNarrow);
   }
-  add(given.dgain, offsets.narrow + kOfNormGain * kMostNarrowChannels);
-  add(given.dshift, offsets.narrow + kOfNormShift * kMostNarrowChannels);
+  const auto add_norm = [&](const Optional& target, NarrowSum sum) {
+    add(target, call.norm_comes_last ? offsets.bias + sum * depth_of(call) * kFragment
+                                     : offsets.narrow + sum * kMostNarrow);
+  };
+  add_norm(given.dgain, kOfNormGain), add_norm(given.dshift, kOfNormShift);
   return totals;
 }
 

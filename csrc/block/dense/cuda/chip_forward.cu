@@ -1,76 +1,90 @@
 // A narrow FeedForward on the tensor cores, whose hidden features never leave the registers.
-// Block:  stages the parameters once; its warps then work by themselves.
-// Warp:   every so many runs of 16 rows. It takes the hidden channels 16 at a time.
+// Block:  stages the parameters once; its groups of warps then work by themselves.
+// Warp:   16 rows of every so many runs of 64. It takes the hidden channels 32 at a time.
 // Writes: each element has one owner.
 #include "block/dense/cuda/chip.cuh"
 
 namespace pointattn::block::dense {
 namespace {
 
+constexpr int kSlice = 2;  // fragments of hidden channels
+
+template <typename T>
+struct Forward : Call<T> {
+  Paired<T> residual, out;
+};
+
 template <typename T, int kDepth, bool kHasHidden>
-__global__ void __launch_bounds__(kThreads, kDepth > 2 ? 2 : 3)
-    feed_forward_kernel(const __grid_constant__ Call<T> call,
-                        const __grid_constant__ Paired<T> residual,
-                        const __grid_constant__ Paired<T> out) {
+__global__ void __launch_bounds__(kChipThreads<kDepth>, kDepth == kDeep ? 1 : 3)
+    feed_forward_kernel(const __grid_constant__ Forward<T> call) {
   if constexpr (kHasTensorCores<T>) {
-    extern __shared__ uint4 shared_memory[];
-    auto& staged = *reinterpret_cast<Parameters<T, kDepth, kHasHidden>*>(shared_memory);
-    const uint32_t step = gridDim.x * kWarps * kFragment;
-    WarpRows<T> rows{(blockIdx.x * kThreads + threadIdx.x) / kWarp * kFragment, call.rows};
+    auto& staged = aligned_shared<Parameters<T, kDepth, kHasHidden>>();
+    const uint32_t warp = warp_index(), own = warp % kGroupWarps * kFragment;
+    const uint32_t step = gridDim.x * kDepth * kGroupRows;
+    WarpRows<T> rows{(warp / kGroupWarps * gridDim.x + blockIdx.x) * kGroupRows + own, call.rows};
     rows.prefetch(call.x);
     staged.stage(call);
     __syncthreads();
 
-    for (; rows.first < call.rows; rows.first += step) {
+    for (; rows.first - own < call.rows; rows.first += step) {
       const auto fetched = rows.template fetch<kDepth>(call.x);
       const Pack<float, 2> noise = rows.noise(call.factors);
-      rows.prefetch(residual), WarpRows<T>{rows.first + step, call.rows}.prefetch(call.x);
+      rows.prefetch(call.residual);
       const Inputs<T, kDepth> inputs(call, fetched);
-      Fragment x[kDepth];
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f) x[f] = inputs.factor(call, staged, f);
+      WarpRows<T>{rows.first + step, call.rows}.prefetch(call.x);
 
-      const auto first_layer = [&](int output) {
-        Accumulator sum = staged.bias.rows(output);
-#pragma unroll
-        for (int f = 0; f < kDepth; ++f) {
-          multiply<T>(sum, x[f], staged.weight.fragment_b(output * kFragment, f * kFragment));
-        }
-        return sum;
-      };
       const auto finish = [&](Accumulator(&sums)[kDepth], int first) {
-        const auto added = rows.template fetch<kDepth>(residual, first);
+        const auto residual = rows.template fetch<kDepth>(call.residual, first);
+        finish_products<T>(sums);
+        if (!kHasHidden && call.norm_comes_last) {
+          normalise(call, sums);
+#pragma unroll
+          for (int f = 0; f < kDepth; ++f) {
+            const Accumulator gain = staged.gain.rows(f), shift = staged.shift.rows(f);
+#pragma unroll
+            for (int e = 0; e < 8; ++e) sums[f][e] = sums[f][e] * gain[e] + shift[e];
+          }
+        }
+        Accumulator out[kDepth];
+        residual.unpack(out);
 #pragma unroll
         for (int f = 0; f < kDepth; ++f) {
-          sums[f].scale(call.factors.of(noise[0]), call.factors.of(noise[1]));
-          sums[f].add(added[f], 1, 1);
+          out[f].add(sums[f], call.factors.of(noise[0]), call.factors.of(noise[1]));
         }
-        rows.write(out, sums, first);
+        rows.write(call.out, out, first);
       };
 
       Accumulator sums[kDepth];
       if constexpr (kHasHidden) {
 #pragma unroll
         for (int f = 0; f < kDepth; ++f) sums[f] = staged.second_bias.rows(f);
-#pragma unroll 2
-        for (int slice = 0; slice * kFragment < call.outputs; ++slice) {
-          Accumulator hidden = first_layer(slice);
-          activate<8>(Activation::gelu, hidden);
-          const Fragment factor = rounded<T>(hidden);
+        Accumulator hidden[kSlice];
+        inputs.start_layer(staged, hidden, 0, [] {});
+        finish_products<T>(hidden);
+#pragma unroll 1
+        for (unsigned first = 0; first * kFragment < call.outputs; first += kSlice) {
+          Fragment factors[kSlice];
 #pragma unroll
-          for (int f = 0; f < kDepth; ++f) {
-            multiply<T>(sums[f], factor,
-                        staged.second_weight.fragment_b(f * kFragment, slice * kFragment));
+          for (int f = 0; f < kSlice; ++f) {
+#pragma unroll
+            for (float& value : hidden[f].values) value = gelu(value).value;
+            factors[f] = rounded<T>(hidden[f]);
           }
+          const auto second_layer = [&] {
+#pragma unroll
+            for (int f = 0; f < kSlice; ++f) {
+              add_product<true>(sums, factors[f], staged.second_weight, (first + f) * kFragment, 0);
+            }
+          };
+          // One wait serves this slice and the next. That after the last is not used.
+          inputs.start_layer(staged, hidden, (first + kSlice) % (4 * kDepth), second_layer, sums);
+          finish_products<T>(hidden, sums);
         }
         finish(sums, 0);
       } else {
 #pragma unroll 1
         for (int first = 0; first * kFragment < call.outputs; first += kDepth) {
-#pragma unroll
-          for (int f = 0; f < kDepth; ++f) {
-            if ((first + f) * kFragment < call.outputs) sums[f] = first_layer(first + f);
-          }
+          inputs.start_layer(staged, sums, first, [] {});
           finish(sums, first);
         }
       }
@@ -86,10 +100,11 @@ void Kernels<Target::cuda>::forward_on_chip(const FeedForward& call, const Tenso
     const Launcher launch(out);
     const auto kernel = feed_forward_kernel<T, kDepth, kHasHidden>;
     constexpr size_t kBytes = sizeof(Parameters<T, kDepth, kHasHidden>);
-    const int64_t blocks = std::min<int64_t>(ceil_div(out.size(0), kWarps * kFragment),
-                                             launch.resident_blocks(kernel, kThreads, kBytes));
-    launch(kernel, blocks, kThreads, kBytes, Call<T>(call), Paired<T>(call.residual),
-           Paired<T>(out));
+    const int64_t blocks =
+        std::min<int64_t>(ceil_div(out.size(0), kGroupRows),
+                          launch.resident_blocks(kernel, kChipThreads<kDepth>, kBytes));
+    launch(kernel, blocks, kChipThreads<kDepth>, kBytes,
+           Forward<T>{Call<T>(call), call.residual, {out}});
   });
 }
 

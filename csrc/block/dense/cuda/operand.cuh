@@ -6,18 +6,19 @@
 
 namespace pointattn::block::dense {
 
-// Where four channels begin.
+// Where four channels begin. Places that differ only in a constant `further` share one address.
 struct Place {
   uint32_t row;
   int column;
   bool exists = true;
+  int further = 0;
 };
 
 // A tensor of T or of Acc<T>, taken four channels at a time. A vector is its only row. Channels
 // past its width read as zeros, and so does a tensor that is absent. Loads and stores come in
-// batches, for each of which the type and the alignment are looked at once. With kHasPairs
-// the host has made sure of has_pairs(), which saves a third of the code.
-template <typename T, bool kHasPairs = false>
+// batches, for each of which the type and the alignment are looked at once. The host has
+// made sure that unit() is at least kLeastUnit, which saves the code for less.
+template <typename T, int kLeastUnit = 1>
 class Operand {
  public:
   using A = Acc<T>;
@@ -56,10 +57,12 @@ class Operand {
     is_narrow_ = size != sizeof(A);
     const uint64_t bytes = reinterpret_cast<uintptr_t>(data_) | stride_ | width_ * size;
     unit_ = bytes % (4 * size) == 0 && size < 8 ? 4 : bytes % (2 * size) == 0 ? 2 : 1;
+    has_units_ = is_narrow_ && bytes % 16 == 0;
   }
 
-  bool has_pairs() const { return unit_ > 1; }
-  __device__ explicit operator bool() const { return data_; }
+  int unit() const { return unit_; }
+  bool has_units() const { return has_units_; }
+  __host__ __device__ explicit operator bool() const { return data_; }
   __host__ __device__ int width() const { return width_; }
 
   // Starts to load the channels at place(i), for each i below kCount.
@@ -97,34 +100,59 @@ class Operand {
     });
   }
 
-  // Of a vector.
-  __device__ __forceinline__ Four read(int column) const {
-    if (column >= width_) return {};
+  // Of a vector, however it is aligned.
+  __device__ __forceinline__ Fetched<1> fetch(int column) const {
     Fetched<1> fetched{is_narrow_};
     fetched.bits[0] = is_narrow_
                           ? fetch_singly<sizeof(T)>(data_ + column * sizeof(T), width_ - column)
                           : fetch_singly<sizeof(A)>(data_ + column * sizeof(A), width_ - column);
-    return fetched[0];
+    return fetched;
   }
 
-  // Asks L2 for the bytes of a row from `first` on, one line in each `step` bytes.
-  __device__ __forceinline__ void prefetch(uint32_t row, int first, int step) const {
-    const int bytes = width_ * (is_narrow_ ? sizeof(T) : sizeof(A));
+  __device__ __forceinline__ Four read(int column) const { return fetch(column)[0]; }
+
+  // Eight channels of T at once, which needs has_units().
+  __device__ __forceinline__ void write_unit(Place own, const Four& low, const Four& high) const {
+    if (!own.exists || own.further >= width_ - own.column) return;
+    *reinterpret_cast<uint4*>(address_of(own.row, own.column * sizeof(T)) +
+                              own.further * sizeof(T)) = {
+        rounded<T>(low[0], low[1]), rounded<T>(low[2], low[3]), rounded<T>(high[0], high[1]),
+        rounded<T>(high[2], high[3])};
+  }
+
+  // Asks L2 for the channels of a row from `column` up to `end`, as the given one of some lanes.
+  __device__ __forceinline__ void prefetch_row(uint32_t row, int lane, int lanes, int column = 0,
+                                               int end = INT32_MAX) const {
+    const int size = is_narrow_ ? sizeof(T) : sizeof(A), bytes = min(width_, end) * size;
 #pragma unroll 1
-    for (int i = first; i < bytes; i += step) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(row, i)));
+    for (int i = column * size + lane * kLineBytes; i < bytes; i += lanes * kLineBytes) {
+      prefetch_line(address_of(row, i));
     }
+  }
+
+  // The same for all of a contiguous matrix, as one of the grid's threads.
+  __device__ __forceinline__ void prefetch_all(uint32_t rows) const {
+    const int64_t bytes = int64_t{rows} * stride_,
+                  step = int64_t{gridDim.x} * blockDim.x * kLineBytes;
+#pragma unroll 1
+    for (int64_t i = global_thread() * kLineBytes; i < bytes; i += step) prefetch_line(data_ + i);
   }
 
   // The same for one place.
   __device__ __forceinline__ void prefetch(Place own) const {
     if (!own.exists || own.column >= width_) return;
     const int offset = own.column * (is_narrow_ ? sizeof(T) : sizeof(A));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(own.row, offset)));
+    prefetch_line(address_of(own.row, offset));
   }
 
  private:
-  __device__ __forceinline__ char* address_of(uint32_t row, int offset) const {
+  static constexpr int kLineBytes = 128;  // of the caches
+
+  __device__ __forceinline__ static void prefetch_line(const char* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
+
+  __device__ __forceinline__ char* address_of(uint32_t row, uint32_t offset) const {
     return data_ + uint64_t{row} * stride_ + offset;
   }
 
@@ -133,26 +161,30 @@ class Operand {
   template <int kCount, typename P, typename F>
   __device__ __forceinline__ void for_pieces(P place, F f) const {
     const auto by_unit = [&]<int kSize, int kUnit>() {
+      // Else the compiler finds the addresses of all six forms before a loop, and keeps them.
+      int zero = 0;
+      asm volatile("" : "+r"(zero));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const Place own = place(i);
+        const int column = own.column + zero, left = own.exists ? width_ - column : 0;
+        char* const first = address_of(own.row, column * kSize);
 #pragma unroll
         for (int piece = 0; piece < (kUnit == 2 ? 2 : 1); ++piece) {
-          const int column = own.column + piece * kUnit;
-          if (!own.exists || column >= width_) continue;
-          f.template operator()<kSize, kUnit>(i, piece, address_of(own.row, column * kSize),
-                                              width_ - column);
+          const int further = own.further + piece * kUnit;
+          if (further >= left) continue;
+          f.template operator()<kSize, kUnit>(i, piece, first + further * kSize, left - further);
         }
       }
     };
     const auto by_size = [&]<int kSize>() {
-      if constexpr (kSize < 8) {
+      if constexpr (kSize < 8 && kLeastUnit < 4) {
         if (unit_ == 4) return by_unit.template operator()<kSize, 4>();
       }
-      if constexpr (!kHasPairs) {
-        if (unit_ == 1) return by_unit.template operator()<kSize, 1>();
+      if constexpr (kLeastUnit < 2) {
+        if (unit_ == 2) return by_unit.template operator()<kSize, 2>();
       }
-      by_unit.template operator()<kSize, 2>();
+      by_unit.template operator()<kSize, kLeastUnit>();
     };
     if (!data_) return;
     if constexpr (sizeof(T) == 2) {
@@ -184,7 +216,7 @@ class Operand {
   uint32_t stride_ = 0;  // in bytes
   int width_ = 0;
   int unit_ = 4;  // how many channels one instruction may move
-  bool is_narrow_ = false;
+  bool is_narrow_ = false, has_units_ = false;
 };
 
 // The factor that drop path gives a row.
@@ -213,32 +245,34 @@ __device__ __forceinline__ float fast_exp2(float x) {
 
 __device__ __forceinline__ Activated<float> gelu(float x) {
   const float size = fabsf(x), tail = fast_exp2(log2_of_tail(size));
-  const float density = fast_exp2(x * x * -0.721347520f) * float{kPeakDensity};
+  const float density = fast_exp2(x * x * -0.721347520f - 1.32574806f);
   return {fmaxf(x, 0) - size * tail, (x > 0 ? 1 - tail : tail) + x * density};
 }
 
 // Activates `values`, and multiplies `flow` by the slopes.
-template <int kCount, typename Values>
-__device__ __forceinline__ void activate(Activation activation, Values& values, Values& flow) {
+template <typename A, int kCount>
+__device__ __forceinline__ void activate(Activation activation, Pack<A, 4> (&values)[kCount],
+                                         Pack<A, 4> (&flow)[kCount]) {
   if (activation == Activation::gelu) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto activated = gelu(values[i]);
-      values[i] = activated.value, flow[i] *= activated.slope;
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const auto activated = gelu(values[i / 4][i % 4]);
+      values[i / 4][i % 4] = activated.value, flow[i / 4][i % 4] *= activated.slope;
     }
   } else if (activation == Activation::relu) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      flow[i] *= values[i] > 0 ? 1 : 0;
-      if (values[i] < 0) values[i] = 0;
+    for (int i = 0; i < 4 * kCount; ++i) {
+      A& value = values[i / 4][i % 4];
+      flow[i / 4][i % 4] *= value > 0 ? 1 : 0;
+      if (value < 0) value = 0;
     }
   }
 }
 
-template <int kCount, typename Values>
-__device__ __forceinline__ void activate(Activation activation, Values& values) {
-  Values unused = {};
-  activate<kCount>(activation, values, unused);
+template <typename A, int kCount>
+__device__ __forceinline__ void activate(Activation activation, Pack<A, 4> (&values)[kCount]) {
+  Pack<A, 4> unused[kCount] = {};
+  activate(activation, values, unused);
 }
 
 // Calls f<T>() for a floating type, as dispatch_floating does for a tensor.

@@ -6,6 +6,7 @@ namespace pointattn::block::dense {
 namespace {
 
 constexpr int kMostTotals = 6, kAdders = 256;
+constexpr int kBatch = 8;  // parts that a thread loads at once
 
 template <typename T>
 struct Totals {
@@ -26,14 +27,24 @@ __device__ __forceinline__ void add_up_packs(const typename Totals<T>::One& tota
   const int span = total.span, step = kAdders / span;
   const int64_t i = (int64_t{blockIdx.x - total.first_block} * span + threadIdx.x % span) * kPack;
   Sums sum = {};
-#pragma unroll 8
-  for (int part = threadIdx.x / span; part < (i < total.size ? total.count : 0); part += step) {
-    sum = sum + load<kPack>(total.parts[part] + i);
+  const int count = i < total.size ? total.count : 0;
+  for (int first = threadIdx.x / span; first < count; first += kBatch * step) {
+    Sums parts[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * step < count) parts[b] = load<kPack>(total.parts[first + b * step] + i);
+    }
+#pragma unroll
+    for (const Sums& part : parts) sum = sum + part;
   }
   sums[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= span || i >= total.size) return;
   for (int other = threadIdx.x + span; other < kAdders; other += span) sum = sum + sums[other];
+  if (kPack > 1 && (sizeof(T) > 2 || total.target.widened)) {
+    static_cast<Sums*>(total.target.data)[i / kPack] = sum;
+    return;
+  }
 #pragma unroll
   for (int c = 0; c < kPack; ++c) total.target.set(i + c, sum[c]);
 }
@@ -70,9 +81,10 @@ void Kernels<Target::cuda>::add_up(ScalarType dtype, const std::vector<Total>& g
     for (const auto& [parts, first, target] : given) {
       const Rows<Acc<T>> rows{input_data<Acc<T>>(parts) + first, parts.stride(0)};
       const int64_t size = target.numel();
-      const int count = parts.size(0), span = kAdders / lanes_for(count / 8);
-      const int pack =
-          size % kSumWidth<T> == 0 && is_aligned<kSumWidth<T>>(rows) ? kSumWidth<T> : 1;
+      const int count = parts.size(0), span = kAdders / lanes_for(ceil_div(count, kBatch));
+      const bool has_packs = size % kSumWidth<T> == 0 && is_aligned<kSumWidth<T>>(rows) &&
+                             reinterpret_cast<uintptr_t>(target.const_data_ptr()) % 16 == 0;
+      const int pack = has_packs ? kSumWidth<T> : 1;
       totals.of[totals.count++] = {rows, count, pack, span, blocks, size, Scalars<T>(target)};
       blocks += ceil_div(size, span * pack);
     }

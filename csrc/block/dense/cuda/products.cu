@@ -1,301 +1,428 @@
 // The products of wide layers in half types, with what follows them done on the way out.
-// Block:  128 rows and a tile of the output channels; product_sums.cuh has its sums.
-// Thread: it copies one unit of each step for four rows. At the end it takes four channels of some
-//         rows, in a loop: unrolled over all its sums, that code would wait for its instructions.
-// Shared: a ring of the next steps' operands, and then the sums.
+// Block:  a tile of the output channels, in every so many runs of 64 rows. It reads its part of the
+//         weight as that is stored, and rounds it into shared memory, 64 summed channels a step.
+// Warp:   16 rows of a run, which it copies for itself two steps ahead.
+// Shared: a ring of the weight's steps. If all fit, they stay, and from the second run on the
+//         groups of warps need no barrier: one multiplies while another writes.
 // Writes: each element has one owner.
+#include "block/dense/cuda/banded.cuh"
 #include "block/dense/cuda/factors.cuh"
-#include "core/scalars.h"
-#include "primitives/cuda/product_sums.cuh"
-#include "primitives/cuda/ring.cuh"
 
 namespace pointattn::block::dense {
 namespace {
 
-constexpr int kNarrowTile = 64, kWideTile = 128, kMostFactors = 3;
+constexpr int kGroups = 4, kWarps = kGroups * kGroupWarps, kBlockThreads = kWarps * kWarp;
 
-int64_t steps_of(const Factor& factor) {
-  return ceil_div(factor.depth(), kStepUnits * kUnit<Half>);
-}
+// A lane finishes two fragments at a time: eight channels in each of its two rows.
+constexpr int kStretch = 2 * kFragment;
+constexpr int kNarrowTile = 64, kWideTile = 128;
+using Fours = Pack<float, 4>[4];
 
 template <typename T>
-struct Packing {
-  struct One {
-    Scalars<T> weight;
-    int64_t across, along;  // its strides
-    int width, depth, tile, steps, first_block;
-    uint4* out;
-  } of[kMostFactors];
-  int count = 0;
-};
-
-// A block packs one step for a tile of columns.
-template <typename T>
-__global__ void pack_factors_kernel(const __grid_constant__ Packing<T> packing) {
-  int which = packing.count - 1;
-  while (packing.of[which].first_block > blockIdx.x) --which;
-  const auto& own = packing.of[which];
-  const int block = blockIdx.x - own.first_block;
-  const int first = (block % own.steps * kStepUnits + threadIdx.x % kStepUnits) * kUnit<T>;
-  const auto unit_of = [&](int column) {
-    Pack<T, kUnit<T>> pack = {};
-    column += block / own.steps * own.tile;
-#pragma unroll
-    for (int i = 0; i < kUnit<T>; ++i) {
-      if (column >= own.width || first + i >= own.depth) continue;
-      pack[i] = static_cast<T>(own.weight[column * own.across + (first + i) * own.along]);
-    }
-    return same_bits<uint4>(pack);
-  };
-  uint4* const step = own.out + int64_t{block} * own.tile * kStepUnits;
-  if (own.tile == kWideTile) return ProductSums<T, kWideTile>::pack(unit_of, step);
-  if (threadIdx.x < 2 * kNarrowTile) ProductSums<T, kNarrowTile>::pack(unit_of, step);
-}
-
 struct Product {
   Units x;
-  const uint4* weight;
+  Weight<T, 4> weight;  // (output channels, summed channels)
   int steps;
 
   Product(const Tensor& left, const Factor& right)
       : x(units_of(left)),
-        weight(input_data<uint4>(*right.memory) + right.offset),
-        steps(static_cast<int>(steps_of(right))) {}
+        weight(right.weight, right.is_backward),
+        steps(static_cast<int>(ceil_div(right.depth(), kBand))) {}
 };
 
-// Where a block's sums belong. Blocks that read the same rows run side by side.
-struct Grid {
-  uint32_t rows;
-  int width, tiles;
-
-  Grid(const Tensor& out, int tile)
-      : rows(out.size(0)), width(out.size(1)), tiles(ceil_div(width, tile)) {}
-
-  int64_t blocks() const { return ceil_div(rows, kTileRows) * tiles; }
-  __device__ int tile() const { return blockIdx.x % tiles; }
-  __device__ uint32_t first_row() const { return blockIdx.x / tiles * kTileRows; }
-};
-
-template <typename T, int kColumns>
-__device__ __forceinline__ void add_product_of(const Product& product, const Grid& grid,
-                                               ProductSums<T, kColumns>& sums) {
-  using Stage = ProductStage<kColumns>;
-  constexpr int kStepWords = kColumns * kStepUnits;
-  const Units& x = product.x;
-  const int64_t first = grid.first_row() + (threadIdx.x & ~3);
-  const int rows = min(grid.rows - first, int64_t{kLaneRows}), place = Stage::own_place(0);
-  const uint4* weight =
-      product.weight + int64_t{grid.tile()} * product.steps * kStepWords + threadIdx.x;
-  const char* source = reinterpret_cast<const char*>(x.data + threadIdx.x % 4) + first * x.stride;
-  int unit = threadIdx.x % 4;
-  const auto start = [&](Stage& stage) {
-    const bool is_live = unit < product.steps * kStepUnits;
-#pragma unroll
-    for (int i = 0; i < kStepWords; i += kTileRows) {
-      start_copy(stage.weight + threadIdx.x + i, weight + i, is_live);
-    }
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      start_copy(stage.x + place + r * kWarp, source + uint64_t{x.stride} * r,
-                 unit < x.count && r < rows);
-    }
-    unit += kStepUnits, weight += kStepWords, source += kStepUnits * sizeof(uint4);
-    return is_live;
-  };
-  run_ring(aligned_shared<Stage[kStages]>(), start, sums);
-}
-
-// A block's sums. The padding spreads a warp's stores over the banks.
-template <int kColumns>
-struct Staged {
-  Pack<float, 4> fours[kTileRows][kColumns / 4 + 1];
-
-  // It overwrites the ring, with what at() gives for the arguments of Sums::at.
-  template <typename Sums, typename F>
-  __device__ __forceinline__ static const Staged& of(F at) {
-    Staged& staged = aligned_shared<Staged>();
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < Sums::kRuns * Sums::kPositions * Sums::kLength / 4; ++i) {
-      const int p = i % Sums::kPositions, c = i / Sums::kPositions * 4 % Sums::kLength;
-      const int run = i / Sums::kPositions * 4 / Sums::kLength;
-      staged.fours[line_of(Sums::position(p))][(Sums::first_channel(run) + c) / 4] = {
-          at(p, run, c), at(p, run, c + 1), at(p, run, c + 2), at(p, run, c + 3)};
-    }
-    __syncthreads();
-    return staged;
-  }
-
-  // Neighbouring lanes hold every fourth row.
-  __device__ __forceinline__ static int line_of(int row) { return row / 4 + row % 4 * kWarp; }
-};
-
-template <int kColumns>
-constexpr size_t kSharedBytes =
-    std::max(sizeof(Staged<kColumns>), kStages * sizeof(ProductStage<kColumns>));
-
-// A thread's four channels in a batch of its rows.
-template <int kColumns>
-struct Batch {
-  static constexpr int kCount = 4, kAcross = kColumns / 4, kRows = kCount * kTileRows / kAcross;
-  using Fours = Pack<float, 4>[kCount];
-
-  const Grid& grid;
-  int first = threadIdx.x / kAcross * kCount;
-
-  __device__ int column() const { return grid.tile() * kColumns + threadIdx.x % kAcross * 4; }
-  __device__ bool exists() const { return first < kTileRows; }
-
-  __device__ __forceinline__ Place operator()(int r) const {
-    const uint32_t row = grid.first_row() + first + r;
-    return {row, column(), row < grid.rows};
-  }
-
-  __device__ __forceinline__ void read(const Staged<kColumns>& staged, Fours& values) const {
-#pragma unroll
-    for (int r = 0; r < kCount; ++r) {
-      values[r] = staged.fours[first / 4 + r * kWarp][threadIdx.x % kAcross];
-    }
-  }
-};
+// Shared memory holds the bias, then `ahead` of XStep, and then `slots` of WeightStep.
+struct alignas(1024) Bias : Line<kWideTile> {};
 
 template <typename T>
-struct End {
-  Operand<T> bias, residual, out;
+using XStep = Banded<T, kFragment>[kWarps];
+
+template <typename T, int kColumns>
+using WeightStep = Banded<T, kColumns>;
+
+// Blocks that read the same rows run side by side.
+struct Plan {
+  uint32_t rows;
+  int tiles, columns, blocks_per_tile;
+  int steps, ahead, slots;
+  size_t bytes;
+
+  Plan(const Launcher& launch, const Tensor& out, int tile, int steps)
+      : rows(out.size(0)), tiles(ceil_div(out.size(1), tile)), steps(steps) {
+    columns = ceil_div(out.size(1), tiles * kStretch) * kStretch;
+    const int processors = launch.attribute(cudaDevAttrMultiProcessorCount);
+    blocks_per_tile = std::clamp<int64_t>(processors / tiles, 1, ceil_div(rows, kGroupRows));
+    const int room = launch.most_shared_bytes() - sizeof(Bias), x = sizeof(XStep<Half>);
+    const int slot = tile * kBand * sizeof(Half);
+    const bool barely_stays = x + steps * slot <= room && room < 2 * x + steps * slot;
+    ahead = room < 2 * (x + slot) || barely_stays ? 1 : 2;
+    slots = std::min((room - ahead * x) / slot, steps);
+    bytes = sizeof(Bias) + ahead * x + slots * slot;
+  }
+
+  bool fits() const { return slots >= std::min(steps, 2); }
+  __host__ __device__ bool stays() const { return slots == steps; }
+  int64_t blocks() const { return int64_t{tiles} * blocks_per_tile; }
+};
+
+template <typename T, int kProducts>
+struct Call {
+  std::array<Product<T>, kProducts> products;
+  Plan plan;
+  Operand<T> bias, out;
+  Operand<T> other;  // the residual, or with two products the second result
   RowFactors<float> factors;
   Activation activation;
 
-  End(const RowMap& map, const Tensor& result)
-      : bias(map.bias),
-        residual(map.residual),
-        out(result),
-        factors(map.drop_path),
-        activation(map.activation) {}
+  // Whether a lane's eight channels lie side by side, so that it writes 16 bytes of T at once.
+  bool is_joined = kProducts > 1 || (out.has_units() && !other);
+};
+
+// Two wide sums leave no registers for a weight on its way.
+template <int kColumns, int kProducts>
+constexpr bool kMustStay = kColumns * kProducts > kWideTile;
+
+// A thread's way through its rows. For each run of them it must add all products, in their order.
+template <typename T, int kColumns, int kProducts>
+class Walk {
+ public:
+  static constexpr int kFragments = kColumns / kFragment;
+  using Sums = Accumulator[kFragments];
+
+  __device__ __forceinline__ explicit Walk(const Call<T, kProducts>& call) : call_(call) {
+    const unsigned lane = threadIdx.x % kWarp;
+    const Banded<T, kFragment>& own = x_step(0)[warp_];
+    const uint32_t first = __cvta_generic_to_shared(own.elements);
+    x_target_ = first + own.place(lane / 8, lane % 8 * 8) * sizeof(T);
+    x_source_ = first + own.place(lane % kFragment, lane / kFragment * 8) * sizeof(T);
+    asm volatile("" : "+r"(x_target_), "+r"(x_source_));  // Else each step finds them again.
+    aim(0);
+    for (int slot = 0; slot < plan().ahead; ++slot) start_x();
+
+    for (const Product<T>& product : call.products) product.weight.prefetch();
+    const auto own_bias = call.bias.fetch(column_ + 4 * threadIdx.x);
+    if (plan().stays()) put_weights();
+    if (threadIdx.x < kColumns / 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        bias().values[first_place(4 * threadIdx.x) + place_of(i)] = own_bias[0][i];
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ bool goes_on() const { return first_ < plan().rows; }
+  __device__ __forceinline__ bool has_rows() const { return first_ + group_row() < plan().rows; }
+  __device__ __forceinline__ bool has_stretch(int s) const { return s * kStretch < plan().columns; }
+
+  __device__ __forceinline__ void go_on() { first_ += step(); }
+
+  __device__ __forceinline__ uint32_t row(int r) const {
+    return first_ + warp_row() + lane_row() + 8 * r;
+  }
+
+  // The lane's four channels i % 2 of a stretch, in its row i / 2, unless the call `is_joined`.
+  __device__ __forceinline__ auto places(int stretch) const {
+    return [=, this](int i) {
+      return Place{row(i / 2), column_ + lane_channel(), row(i / 2) < plan().rows,
+                   stretch * kStretch + i % 2 * kFragment};
+    };
+  }
+
+  __device__ __forceinline__ static void read(const Sums& sums, int stretch, Fours& values) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = four_of(sums[2 * stretch + i % 2], i / 2);
+  }
+
+  __device__ __forceinline__ void write_units(const Operand<T>& target, int stretch,
+                                              const Fours& values) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      target.write_unit(
+          {row(r), column_ + 2 * lane_channel(), row(r) < plan().rows, stretch * kStretch},
+          values[2 * r], values[2 * r + 1]);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(const Operand<T>& source) const {
+    const uint32_t row = first_ + warp_row() + threadIdx.x % kWarp / 2;
+    if (row >= plan().rows) return;
+    source.prefetch_row(row, threadIdx.x % 2, 2, column_, column_ + plan().columns);
+  }
+
+  // The first product starts from the bias.
+  template <int kWhich>
+  __device__ __forceinline__ void find(Sums& sums) {
+    const Product<T>& product = call_.products[kWhich];
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) sums[f] = kWhich == 0 ? bias().rows(f) : Accumulator{};
+    if (kMustStay<kColumns, kProducts> || plan().stays()) {
+      if (!has_rows()) return;
+#pragma unroll 1
+      for (int step = 0; step < product.steps; ++step) {
+        start_step(sums), next_slot(), start_x();
+        finish_products<T>(sums);
+      }
+      return;
+    }
+    auto next = fetch_weight(product, 0);
+    const auto pass_on = [&](int step) {
+      put_weight(product, next), show_factors<T>();
+      next = fetch_weight(product, step);
+    };
+    pass_on(1);
+#pragma unroll 1
+    for (int step = 1; step <= product.steps; ++step) {
+      __syncthreads();
+      if (has_rows()) start_step(sums);
+      next_slot();
+      if (step < product.steps) pass_on(step + 1);
+      if (has_rows()) start_x();
+      finish_products<T>(sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ const Plan& plan() const { return call_.plan; }
+  __device__ __forceinline__ uint32_t spacing() const {
+    return plan().blocks_per_tile * kGroupRows;
+  }
+  __device__ __forceinline__ uint32_t step() const { return kGroups * spacing(); }
+  __device__ __forceinline__ uint32_t group_row() const { return warp_ / kGroupWarps * spacing(); }
+  __device__ __forceinline__ uint32_t warp_row() const {
+    return group_row() + warp_ % kGroupWarps * kFragment;
+  }
+
+  __device__ __forceinline__ static Bias& bias() { return aligned_shared<Bias>(); }
+  __device__ __forceinline__ static XStep<T>& x_step(int slot) {
+    return reinterpret_cast<XStep<T>*>(&bias() + 1)[slot];
+  }
+  __device__ __forceinline__ WeightStep<T, kColumns>& weight_step() const {
+    return reinterpret_cast<WeightStep<T, kColumns>*>(&x_step(plan().ahead))[slot_];
+  }
+
+  // Of the tile's channel, which is a multiple of four.
+  __device__ __forceinline__ int first_place(unsigned channel) const {
+    if (!call_.is_joined) return place_of(channel);
+    return channel / kStretch * kStretch + channel % 8 * 4 + channel % kStretch / 8 * 2;
+  }
+
+  __device__ __forceinline__ void next_slot() { slot_ = slot_ + 1 < plan().slots ? slot_ + 1 : 0; }
+
+  // The thread's square in a step. A warp's squares span 128 bytes of the weight's stored rows.
+  __device__ __forceinline__ static uint2 square_of(const Product<T>& product) {
+    const unsigned along = threadIdx.x % 8, across = threadIdx.x / 8 % 8, rest = threadIdx.x / 64;
+    const bool turns = product.weight.is_transposed;
+    return {4 * (rest / 2 * 8 + (turns ? along : across)),
+            4 * (rest % 2 * 8 + (turns ? across : along))};
+  }
+
+  __device__ __forceinline__ auto fetch_weight(const Product<T>& product, int step) const {
+    const auto [channel, summed] = square_of(product);
+    return product.weight.fetch(column_ + channel, step * kBand + summed, channel < plan().columns);
+  }
+
+  // Into the current slot.
+  __device__ __forceinline__ void put_weight(const Product<T>& product,
+                                             const typename Weight<T, 4>::Fetched& fetched) const {
+    const auto [channel, summed] = square_of(product);
+    if (channel >= kColumns) return;
+    typename Weight<T, 4>::Square square;
+    product.weight.unpack(fetched, square);
+    const unsigned first = weight_step().place(first_place(channel), summed);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned place = (first ^ i % 2 * 8) + place_of(i) * kBand;
+      *reinterpret_cast<uint2*>(weight_step().elements + place) = {
+          rounded<T>(square[i][0], square[i][1]), rounded<T>(square[i][2], square[i][3])};
+    }
+  }
+
+  __device__ __forceinline__ void put_weights() {
+    constexpr int kBatch = 3;
+#pragma unroll 1
+    for (const Product<T>& product : call_.products) {
+#pragma unroll 1
+      for (int first = 0; first < product.steps; first += kBatch) {
+        typename Weight<T, 4>::Fetched fetched[kBatch];
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) fetched[b] = fetch_weight(product, first + b);
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          if (first + b < product.steps) put_weight(product, fetched[b]), next_slot();
+        }
+      }
+    }
+    show_factors<T>();
+  }
+
+  // Turns the copies to a product's x, in the rows from x_row_ on. A lane copies one unit of every
+  // fourth row.
+  __device__ __forceinline__ void aim(int which) {
+    const Product<T>& product = call_.products[which];
+    const unsigned lane = threadIdx.x % kWarp, row = x_row_ + lane / 8;
+    x_ = {reinterpret_cast<uint64_t>(product.x.column(lane % 8)[row]), product.x.stride};
+    x_rows_ = plan().rows - min(row, plan().rows), x_units_ = product.x.count - lane % 8;
+    x_steps_ = product.steps, x_product_ = which;
+  }
+
+  __device__ __forceinline__ void start_x() {
+    const int rows = x_units_ > 0 ? x_rows_ : 0;
+#pragma unroll
+    for (int i = 0; i < kFragment; i += 4) {
+      const uint32_t target = (x_target_ ^ i % 8 * sizeof(uint4)) + x_slot_ + i * kBand * sizeof(T);
+      start_copy(__cvta_shared_to_generic(target), x_[i], i < rows);
+    }
+    end_copy_group();
+    x_slot_ = (plan().ahead - 1) * sizeof(XStep<T>) - x_slot_;
+    x_.first += kBand * sizeof(T), x_units_ -= 8;
+    if (--x_steps_ > 0) return;
+    if (x_product_ + 1 == kProducts) x_row_ += step();
+    aim((x_product_ + 1) % kProducts);
+  }
+
+  // Frees the oldest slot of x.
+  __device__ __forceinline__ void start_step(Sums& sums) {
+    plan().ahead > 1 ? wait_for_copies<1>() : wait_for_copies<0>();
+    __syncwarp();
+    Fragment x[kBand / kFragment];
+#pragma unroll
+    for (int f = 0; f < kBand / kFragment; ++f) {
+      x[f] = read_quarters<false>((x_source_ ^ f * kFragment * sizeof(T)) + x_slot_);
+    }
+    __syncwarp();
+    const auto add = [&] {
+#pragma unroll
+      for (int f = 0; f < kBand / kFragment; ++f) {
+        add_product<false>(sums, x[f], weight_step(), 0, f * kFragment);
+      }
+    };
+    start_products<T>(add, sums);
+  }
+
+  const Call<T, kProducts>& call_;
+  const int warp_ = warp_index(), column_ = blockIdx.x % plan().tiles * plan().columns;
+  uint32_t first_ = blockIdx.x / plan().tiles * kGroupRows;  // the row of the block's first group
+  int slot_ = 0;
+
+  // The next copy of x: where it begins, and how much is left from there on.
+  Units::Column x_;
+  uint32_t x_row_ = first_ + warp_row();
+  int x_product_, x_rows_, x_units_, x_steps_;
+
+  // The lane's addresses in the first slot of x, and the bytes from there to the oldest.
+  uint32_t x_target_, x_source_, x_slot_ = 0;
 };
 
 template <typename T, int kColumns>
-constexpr int kBlocksPerSm = kColumns == kNarrowTile ? 4
-                             : kHasWarpgroups<T>     ? 3
-                                                     : 2;
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    multiply_kernel(const __grid_constant__ Call<T, 1> call) {
+  const Operand<T>& residual = call.other;
+  for (Walk<T, kColumns, 1> walk(call); walk.goes_on(); walk.go_on()) {
+    walk.prefetch(residual);
+    const auto noise_of = [&](uint32_t row) {
+      return call.factors.fetch(row, row < call.plan.rows);
+    };
+    const float noise[] = {noise_of(walk.row(0)), noise_of(walk.row(1))};
+    typename decltype(walk)::Sums sums;
+    walk.template find<0>(sums);
+    if (!walk.has_rows()) continue;
 
-template <typename T, int kColumns>
-__global__ void __launch_bounds__(kTileRows, kBlocksPerSm<T, kColumns>)
-    multiply_kernel(const __grid_constant__ Product product, const Grid grid,
-                    const __grid_constant__ End<T> end) {
-  using Own = Batch<kColumns>;
-  const uint32_t row = grid.first_row() + threadIdx.x;
-  for (int i = 0; i < kColumns && end.residual; i += 16) {
-    end.residual.prefetch({row, grid.tile() * kColumns + i, row < grid.rows});
-  }
-  ProductSums<T, kColumns> sums;
-  add_product_of<T, kColumns>(product, grid, sums);
-
-  Own own{grid};
-  const Pack<float, 4> bias = end.bias.read(own.column());
-  auto next = end.residual.template fetch<Own::kCount>(own);
-  const auto& staged = Staged<kColumns>::template of<decltype(sums)>(
-      [&](int p, int run, int c) { return sums.at(p, run, c); });
-#pragma unroll 1
-  while (own.exists()) {
-    const Own current = own;
-    typename Own::Fours values, added;
-    next.unpack(added);
-    own.first += Own::kRows;
-    if (own.exists()) next = end.residual.template fetch<Own::kCount>(own);
-    current.read(staged, values);
 #pragma unroll
-    for (int r = 0; r < Own::kCount; ++r) {
-      const float factor = end.factors.of(end.factors.fetch(current(r).row, current(r).exists));
-      values[r] = (values[r] + bias) * factor + added[r];
+    for (int s = 0; s < kColumns / kStretch; ++s) {
+      if (!walk.has_stretch(s)) break;
+      Fours values;
+      walk.read(sums, s, values);
+      if (residual || call.factors.noise) {
+        Fours added;
+        residual.template fetch<4>(walk.places(s)).unpack(added);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          values[i] = values[i] * call.factors.of(noise[i / 2]) + added[i];
+      }
+      activate(call.activation, values);
+      if (call.is_joined) {
+        walk.write_units(call.out, s, values);
+      } else {
+        call.out.write(walk.places(s), values);
+      }
     }
-#pragma unroll
-    for (auto& four : values) activate<4>(end.activation, four);
-    end.out.write(current, values);
   }
+  wait_for_copies<0>();
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kTileRows, kBlocksPerSm<T, kWideTile>)
-    hidden_backward_kernel(const __grid_constant__ Product first,
-                           const __grid_constant__ Product second, const Grid grid,
-                           const __grid_constant__ End<T> end, Operand<T> dx) {
-  using Own = Batch<kNarrowTile>;
-  using Sums = ProductSums<T, kNarrowTile>;
-  Sums hidden, flow;
-  add_product_of<T, kNarrowTile>(first, grid, hidden);
-  __syncthreads();
-  add_product_of<T, kNarrowTile>(second, grid, flow);
-
-  // Rounded as PyTorch's layers round them, both sums fit into the place of one.
-  Own own{grid};
-  const Pack<float, 4> bias = end.bias.read(own.column());
-  const auto& staged = Staged<kNarrowTile>::template of<Sums>([&](int p, int run, int c) {
-    return __uint_as_float(rounded<T>(hidden.at(p, run, c), flow.at(p, run, c)));
-  });
-#pragma unroll 1
-  for (; own.exists(); own.first += Own::kRows) {
-    typename Own::Fours values, flows;
-    own.read(staged, values);
+template <typename T, int kColumns>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    hidden_backward_kernel(const __grid_constant__ Call<T, 2> call) {
+  constexpr int kStretches = kColumns / kStretch;
+  for (Walk<T, kColumns, 2> walk(call); walk.goes_on(); walk.go_on()) {
+    typename decltype(walk)::Sums sums;
+    uint2 slopes[kStretches][4];  // in float16, which holds them better than bfloat16
+    walk.template find<0>(sums);
 #pragma unroll
-    for (int i = 0; i < 4 * Own::kCount; ++i) {
-      const Pack<float, 2> both = widen(same_bits<Pack<T, 2>>(values[i / 4][i % 4]));
-      values[i / 4][i % 4] = both[0] + bias[i % 4], flows[i / 4][i % 4] = both[1];
+    for (int s = 0; s < kStretches; ++s) {
+      if (!walk.has_rows() || !walk.has_stretch(s)) break;
+      Fours values, own;
+      walk.read(sums, s, values);
+#pragma unroll
+      for (Pack<float, 4>& four : own) four = {1, 1, 1, 1};
+      activate(call.activation, values, own);
+      walk.write_units(call.out, s, values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        slopes[s][i] = {rounded<Half>(own[i][0], own[i][1]), rounded<Half>(own[i][2], own[i][3])};
+      }
     }
+    walk.template find<1>(sums);
 #pragma unroll
-    for (int r = 0; r < Own::kCount; ++r) activate<4>(end.activation, values[r], flows[r]);
-    end.out.write(own, values), dx.write(own, flows);
+    for (int s = 0; s < kStretches; ++s) {
+      if (!walk.has_rows() || !walk.has_stretch(s)) break;
+      Fours flows;
+      walk.read(sums, s, flows);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        flows[i] = flows[i] * widen(same_bits<Pack<Half, 4>>(slopes[s][i]));
+      }
+      walk.write_units(call.other, s, flows);
+    }
   }
+  wait_for_copies<0>();
+}
+
+// The kernels read a weight four channels at a time. Where that needs a padded copy, this makes it.
+Factor in_fours(ScalarType dtype, Factor factor) {
+  const Tensor weight = factor.weight;
+  if (Operand<Half>(weight).unit() == 4) return factor;
+  factor.weight = empty(weight, {weight.size(0), ceil_div(weight.size(1), 4) * 4});
+  Kernels<Target::cuda>::map_rows(dtype, {.x = weight, .width = weight.size(1)}, factor.weight);
+  return factor;
+}
+
+// Wide tiles read x half as often, but narrow ones keep more processors busy.
+template <int kProducts, typename T>
+void run(void (*narrow_kernel)(Call<T, kProducts>), void (*wide_kernel)(Call<T, kProducts>),
+         const Product<T> (&products)[kProducts], const RowMap& map, const Tensor& out,
+         const Optional& other) {
+  const Launcher launch(out);
+  int steps = 0;
+  for (const Product<T>& product : products) steps += product.steps;
+  const Plan wide(launch, out, kWideTile, steps);
+  const int64_t runs = wide.tiles * ceil_div(wide.rows, kGroupRows);
+  const bool are_few = runs < 2 * launch.attribute(cudaDevAttrMultiProcessorCount);
+  const bool fits = kMustStay<kWideTile, kProducts> ? wide.stays() : wide.fits();
+  const bool is_wide = fits && wide.columns > kNarrowTile && !are_few;
+  const Plan plan = is_wide ? wide : Plan(launch, out, kNarrowTile, steps);
+  const Call<T, kProducts> call{std::to_array(products), plan,          {map.bias}, {out}, other,
+                                map.drop_path,           map.activation};
+  launch(is_wide ? wide_kernel : narrow_kernel, plan.blocks(), kBlockThreads, plan.bytes, call);
 }
 
 }  // namespace
 
 template <>
-void Kernels<Target::cuda>::pack(ScalarType dtype, int64_t rows, std::vector<Factor>& factors) {
-  const Launcher launch(factors[0].weight);
-  const int processors = launch.attribute(cudaDevAttrMultiProcessorCount);
-  const bool has_room = sizeof(Staged<kWideTile>) <= launch.most_shared_bytes();
-  int64_t words = 0;
-  for (Factor& factor : factors) {
-    const int64_t narrow = ceil_div(factor.width(), kNarrowTile);
-    const bool is_wasteful = !has_room || (narrow % 2 && narrow < 7);
-    const bool are_few = narrow * ceil_div(rows, kTileRows) < 4 * processors;
-    factor.tile = factor.is_of_hidden || is_wasteful || are_few ? kNarrowTile : kWideTile;
-    factor.offset = words;
-    words += ceil_div(factor.width(), factor.tile) * factor.tile * steps_of(factor) * kStepUnits;
-  }
-  const Tensor memory = empty(factors[0].weight, {words, kUnit<Half>}, dtype);
-  dispatch_half(dtype, [&]<typename T>() {
-    Packing<T> packing;
-    int blocks = 0;
-    for (Factor& factor : factors) {
-      const int width = factor.width(), depth = factor.depth(), steps = steps_of(factor);
-      factor.memory = memory;
-      packing.of[packing.count++] = {Scalars<T>(factor.weight),
-                                     factor.is_backward ? 1 : depth,
-                                     factor.is_backward ? width : 1,
-                                     width,
-                                     depth,
-                                     factor.tile,
-                                     steps,
-                                     blocks,
-                                     output_data<uint4>(memory) + factor.offset};
-      blocks += ceil_div(width, factor.tile) * steps;
-    }
-    launch(pack_factors_kernel<T>, blocks, 2 * kWideTile, 0, packing);
-  });
-}
-
-template <>
 void Kernels<Target::cuda>::multiply(const RowMap& map, const Factor& factor, const Tensor& out) {
+  const Factor right = in_fours(map.x.scalar_type(), factor);
   dispatch_half(map.x.scalar_type(), [&]<typename T>() {
-    const Launcher launch(out);
-    const Grid grid(out, factor.tile);
-    const auto run = [&]<int kColumns>() {
-      launch(multiply_kernel<T, kColumns>, grid.blocks(), kTileRows, kSharedBytes<kColumns>,
-             Product(map.x, factor), grid, End<T>(map, out));
-    };
-    factor.tile == kWideTile ? run.template operator()<kWideTile>()
-                             : run.template operator()<kNarrowTile>();
+    run<1, T>(multiply_kernel<T, kNarrowTile>, multiply_kernel<T, kWideTile>, {{map.x, right}}, map,
+              out, map.residual);
   });
 }
 
@@ -303,11 +430,10 @@ template <>
 void Kernels<Target::cuda>::hidden_backward(const RowMap& map, const Factor& first,
                                             const Tensor& grad, const Factor& second,
                                             const Tensor& out, const Tensor& dx) {
+  const Factor rights[] = {in_fours(out.scalar_type(), first), in_fours(out.scalar_type(), second)};
   dispatch_half(out.scalar_type(), [&]<typename T>() {
-    const Launcher launch(out);
-    const Grid grid(out, kNarrowTile);
-    launch(hidden_backward_kernel<T>, grid.blocks(), kTileRows, kSharedBytes<kNarrowTile>,
-           Product(map.x, first), Product(grad, second), grid, End<T>(map, out), Operand<T>(dx));
+    run<2, T>(hidden_backward_kernel<T, kNarrowTile>, hidden_backward_kernel<T, kWideTile>,
+              {{map.x, rights[0]}, {grad, rights[1]}}, map, out, dx);
   });
 }
 

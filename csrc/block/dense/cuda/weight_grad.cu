@@ -1,4 +1,4 @@
-// The gradients of a wide layer's weight and bias in a half type.
+// The gradients of the weights and biases of one or two wide layers in a half type.
 // Block:  a square of output and input channels, and a run of the rows; square_sums.cuh has its
 //         sums. The first of each row of squares also sums the columns of `grad`.
 // Thread: it copies one unit of some rows of each stage.
@@ -14,14 +14,18 @@ namespace {
 constexpr int kSide = 128, kBlockThreads = 4 * kWarp;
 
 // A block's square costs as much to write and to add up as about so many rows cost to read.
-constexpr int64_t kLeastRows = 512;
+constexpr int64_t kLeastRows = 256;
 
 struct Squares {
-  Units grad, x;
+  struct Layer {
+    Units grad, x;
+    int height, width, across, first_square;
+    bool with_bias;
+    int64_t offset;  // in a part, of the weight's gradient; that of the bias follows it
+  } of[2];
+  int layers, count;
   int64_t rows, run;
-  int height, width, across, count;
-  bool with_bias;
-  float* parts;  // each has the weight's gradient, and then that of the bias
+  float* parts;
   int64_t part_size;
 };
 
@@ -50,19 +54,21 @@ struct SumsWithBias : SquareSums<T, kSide> {
 
 template <typename T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    weight_squares_kernel(const __grid_constant__ Squares view) {
+    weight_squares_kernel(const __grid_constant__ Squares all) {
   using Sums = SumsWithBias<T>;
   using Rows = typename Sums::Rows;
   using Stage = SquareStage<T, kSide>;
-  const int square = blockIdx.x % view.count, part = blockIdx.x / view.count;
+  const int part = blockIdx.x / all.count, index = blockIdx.x % all.count;
+  const Squares::Layer& view = all.of[all.layers > 1 && index >= all.of[1].first_square];
+  const int square = index - view.first_square;
   const int top = square / view.across * kSide, left = square % view.across * kSide;
   const int of_grad = top / kUnit<T> + Sums::unit(), of_x = left / kUnit<T> + Sums::unit();
   const auto first_row = [&](const Units& x, int unit) {
-    const uint64_t skipped = part * view.run * x.stride;
+    const uint64_t skipped = part * all.run * x.stride;
     return Units::Column{x.column(unit).first + skipped, x.stride};
   };
   const Units::Column grad = first_row(view.grad, of_grad), x = first_row(view.x, of_x);
-  const int count = min(view.run, view.rows - part * view.run);
+  const int count = min(all.run, all.rows - part * all.run);
   const int grad_end = of_grad < view.grad.count ? count : 0;
   const int x_end = of_x < view.x.count ? count : 0;
 
@@ -81,7 +87,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   sums.with_bias = view.with_bias && left == 0;
   run_ring(aligned_shared<Stage[kStages]>(), start, sums);
 
-  float* const out = view.parts + part * view.part_size;
+  float* const out = all.parts + part * all.part_size + view.offset;
 #pragma unroll
   for (int i = 0; i < Sums::kDown * 2; ++i) {
     const int m = i / 2, row = top + Sums::top(m) + row_of(i % 2 * 2);
@@ -110,34 +116,32 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }  // namespace
 
 template <>
-std::vector<Total> Kernels<Target::cuda>::weight_grad(const Tensor& grad, const Tensor& x,
-                                                      const Tensor& dweight,
-                                                      const Optional& dbias) {
-  const Launcher launch(x);
-  const int height = dweight.size(0), width = dweight.size(1), across = ceil_div(width, kSide);
-  const int count = ceil_div(height, kSide) * across;
-  const int64_t rows = x.size(0), resident = 2 * launch.attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t even = ceil_div(rows, std::max<int64_t>(resident / count, 1));
-  const int64_t run = std::clamp<int64_t>(ceil_div(even, kWarp) * kWarp, kLeastRows, 1 << 16);
-  const int64_t part_size = ceil_div(dweight.numel() + height, 4) * 4;
-  const Tensor parts = empty(x, {ceil_div(rows, run), part_size}, ScalarType::Float);
-  const Squares view{units_of(grad),
-                     units_of(x),
-                     rows,
-                     run,
-                     height,
-                     width,
-                     across,
-                     count,
-                     dbias.has_value(),
-                     output_data<float>(parts),
-                     part_size};
-  dispatch_half(x.scalar_type(), [&]<typename T>() {
-    launch(weight_squares_kernel<T>, parts.size(0) * count, kBlockThreads,
-           kStages * sizeof(SquareStage<T, kSide>), view);
+std::vector<Total> Kernels<Target::cuda>::weight_grads(const std::vector<WeightGrad>& layers) {
+  const Tensor& like = layers[0].x;
+  Squares all{.rows = like.size(0)};
+  for (const auto& [grad, x, dweight, dbias] : layers) {
+    const int height = dweight.size(0), width = dweight.size(1), across = ceil_div(width, kSide);
+    all.of[all.layers++] = {units_of(grad), units_of(x),       height,       width, across,
+                            all.count,      dbias.has_value(), all.part_size};
+    all.count += ceil_div(height, kSide) * across;
+    all.part_size += ceil_div(dweight.numel() + height, 4) * 4;
+  }
+  const Launcher launch(like);
+  const int64_t resident = 2 * launch.attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t even = ceil_div(all.rows, std::max<int64_t>(resident / all.count, 1));
+  all.run = std::clamp<int64_t>(ceil_div(even, kWarp) * kWarp, kLeastRows, 1 << 16);
+  const Tensor parts = empty(like, {ceil_div(all.rows, all.run), all.part_size}, ScalarType::Float);
+  all.parts = output_data<float>(parts);
+  dispatch_half(like.scalar_type(), [&]<typename T>() {
+    launch(weight_squares_kernel<T>, parts.size(0) * all.count, kBlockThreads,
+           kStages * sizeof(SquareStage<T, kSide>), all);
   });
-  std::vector<Total> totals{{parts, 0, dweight}};
-  if (dbias) totals.push_back({parts, dweight.numel(), *dbias});
+  std::vector<Total> totals;
+  for (int i = 0; i < all.layers; ++i) {
+    const auto& [grad, x, dweight, dbias] = layers[i];
+    totals.push_back({parts, all.of[i].offset, dweight});
+    if (dbias) totals.push_back({parts, all.of[i].offset + dweight.numel(), *dbias});
+  }
   return totals;
 }
 
