@@ -214,14 +214,19 @@ def test_logits_that_rise_along_a_window(terms, dtype, device):
 @pytest.mark.parametrize("jump", [5, 10, 100])
 def test_late_key_that_outweighs_the_earlier_ones(jump, channels, dtype, cuda):
     """A step without a mask takes its weights on trust, and is repeated if they are too large."""
-    sample = sample_of((700,), terms=(), heads=1, channels=channels)
-    q, k, v, ptr, order, *rest = sample.arguments(cuda)
-    q, k = q.detach(), k.detach()
+    q, k, v = (x.clone() for x in seeded_randn(3, 700, 1, channels, device=cuda).to(dtype))
     q[:, 0, 0], k[:, 0, 0] = channels**0.5, 0
-    k[order[[333, 500]], 0, 0] = jump
-    args = place((q, k, v, ptr, order, *rest), cuda, dtype)
+    k[[333, 500], 0, 0] = jump
+    windows = pa.Windows(torch.tensor([0, 700], device=cuda), torch.arange(700, device=cuda))
     with watch() as seen:
-        check(sample, args)
+        actual = output_and_gradients(
+            lambda v: pa.window_attention(q, k, v, windows), [v.requires_grad_()]
+        )
+    weights = (q[:, 0].double() @ k[:, 0].double().T / channels**0.5).softmax(1)
+    exact = v.detach().double().requires_grad_()
+    assert_matches(
+        actual, output_and_gradients(lambda v: (weights @ v[:, 0])[:, None], [exact]), dtype
+    )
     assert len({name.split(".")[1] for name in seen}) == 1  # No row is left to another kernel.
 
 
