@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import gc
 import importlib
 import linecache
+import os
 import pickle
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -408,3 +411,18 @@ def test_all_means_the_stand_ins_alone():
     assert {*FOR_POINTCEPT} < {*packages_named(["all"])}
     assert "pointcept" not in packages_named(["all"])
     assert packages_named(["pointcept"]) == ["pointcept"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_leaves_its_parents_garbage_alone(load):
+    load(), gc.disable()
+    try:
+        garbage = Mine()
+        vars(garbage)["cycle"], watched = garbage, weakref.ref(garbage)
+        del garbage
+        if (child := os.fork()) == 0:
+            gc.collect(), os._exit(watched() is None)
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0

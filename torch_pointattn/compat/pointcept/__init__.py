@@ -4,6 +4,8 @@ Pointcept builds all that a config names through ``Registry.build``. It goes on 
 it has built from unedited code is then taken over: it keeps its class as a base, and all its state.
 """
 
+import gc
+import os
 from collections.abc import Callable, Container, Mapping
 from functools import wraps
 from typing import Any
@@ -92,6 +94,9 @@ def plug_into(registry_type: Any) -> None:
     theirs = registry_type.build
     if getattr(theirs, "is_plugged_in", False):
         return
+    if hasattr(os, "register_at_fork"):
+        # A forked worker aborts if it collects CUDA objects that its parent has dropped.
+        os.register_at_fork(after_in_child=gc.freeze)
 
     @wraps(theirs)
     def build(self: Any, cfg: Any, *args: Any, **options: Any) -> Any:
