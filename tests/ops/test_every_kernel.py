@@ -111,10 +111,20 @@ def test_call(name, device, either_mode):
     CALLS[name](device)
 
 
-def test_the_list_reaches_every_cuda_kernel(cuda, request):
+def _kernel_names():
     sources = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.cu*"))
-    kernels = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
-    assert len(kernels) == sources.count("__global__")
+    names = re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources)
+    assert len(names) == sources.count("__global__")
+    return names
+
+
+def test_no_two_cuda_kernels_share_a_name():
+    names = _kernel_names()
+    assert sorted(names) == sorted(set(names))
+
+
+def test_the_list_reaches_every_cuda_kernel(cuda, request):
+    kernels = set(_kernel_names())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         with watch() as choices:
             for call in CALLS.values():

@@ -94,9 +94,8 @@ def plug_into(registry_type: Any) -> None:
     theirs = registry_type.build
     if getattr(theirs, "is_plugged_in", False):
         return
-    if hasattr(os, "register_at_fork"):
-        # A forked worker aborts if it collects CUDA objects that its parent has dropped.
-        os.register_at_fork(after_in_child=gc.freeze)
+    # A forked worker aborts if it collects CUDA objects that its parent has dropped.
+    os.register_at_fork(after_in_child=gc.freeze)
 
     @wraps(theirs)
     def build(self: Any, cfg: Any, *args: Any, **options: Any) -> Any:

@@ -99,7 +99,7 @@ struct Adding {
 
 template <typename A>
 __global__ void __launch_bounds__(Adding<A>::kBlock)
-    add_parts_kernel(Adding<A> first, Adding<A> second) {
+    add_blocks_kernel(Adding<A> first, Adding<A> second) {
   __shared__ A shared[Adding<A>::kBlock];
   if (blockIdx.x < first.blocks) return first.add_up(blockIdx.x, shared);
   second.add_up(blockIdx.x - first.blocks, shared);
@@ -131,7 +131,7 @@ struct Runner : CudaDevice {
   template <typename A>
   void add_up(const PartSums<A>& first, const PartSums<A>& second) const {
     const Adding<A> a(first), b(second);
-    launch(add_parts_kernel<A>, a.blocks + b.blocks, a.kBlock, 0, a, b);
+    launch(add_blocks_kernel<A>, a.blocks + b.blocks, a.kBlock, 0, a, b);
   }
 
   template <typename A>
