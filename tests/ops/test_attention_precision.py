@@ -21,10 +21,10 @@ each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16
 
 
 @functools.cache
-def crowded_tables(device, axes):
+def crowded_tables(device, axes, heads=8, **others):
     """On a GPU, enough edges that each block sums its tables in several epochs."""
     queries = 40_000 if device == "cuda" else 2000
-    sizes = Sizes(queries, queries, 20 * queries, heads=8, axes=axes, missing=True)
+    sizes = Sizes(queries, queries, 20 * queries, heads=heads, axes=axes, missing=True, **others)
     return Sample("neighbor_attention", sizes).arguments(device)
 
 
@@ -41,19 +41,33 @@ PROFILES = {
 }
 
 
+def uneven_gradient(like, profile):
+    rows, device = len(like), like.device
+    position, noise = torch.linspace(0, 1, rows, device=device), seeded_randn(rows, device=device)
+    factor = PROFILES[profile](position, noise)
+    return seeded_randn(*like.shape, device=device) * factor[:, None, None]
+
+
 @pytest.mark.parametrize("axes", [3, 4])
 @pytest.mark.parametrize("profile", PROFILES)
 def test_uneven_gradients(profile, axes, device, either_mode):
     args = crowded_tables(device, axes)
-    rows = len(args[0])
-    position, noise = torch.linspace(0, 1, rows, device=device), seeded_randn(rows, device=device)
-    factor = PROFILES[profile](position, noise)
-    grad = seeded_randn(*args[0].shape, device=device) * factor[:, None, None]
+    grad = uneven_gradient(args[0], profile)
     assert_matches(
         results(ATTENTION.function, args, grad), exact_results(args, grad), torch.float32
     )
     if device == "cuda":  # whose sums are in fixed point
         assert_rows_match(ATTENTION, args, grad)
+
+
+@pytest.mark.parametrize("profile", ["tiny", "rising", "heavy_tails", "one_outlier"])
+def test_uneven_gradients_of_a_wide_head(profile, cuda, either_mode):
+    args = crowded_tables(cuda, 3, heads=2, channels=68, table_rows=64)
+    grad = uneven_gradient(args[0], profile)
+    assert_matches(
+        results(ATTENTION.function, args, grad), exact_results(args, grad), torch.float32
+    )
+    assert_rows_match(ATTENTION, args, grad)
 
 
 @pytest.mark.parametrize("apart", [5, 12, 20, 60])
@@ -66,6 +80,17 @@ def test_rarely_weighted_row_keeps_its_gradient(apart, device, either_mode):
     _, grad = results(ATTENTION.function, args, q + 1)
     expected = rows * (-apart * pair.double()).softmax(0).view(1, 2, 1, 1).expand(grad.shape)
     torch.testing.assert_close(grad.double(), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+def test_non_finite_number_reaches_the_one_table_that_learns(poison, device):
+    args = Sample("neighbor_attention", Sizes(channels=128, table_rows=64)).arguments(device)
+    for table in args[6:8]:
+        table.requires_grad_(False)
+    grad = torch.ones_like(args[0])
+    grad[:, 1, 70] = poison
+    (result,) = torch.autograd.grad(ATTENTION.function(*args), args[8], grad)
+    assert not result.isfinite().all()
 
 
 @pytest.mark.parametrize("falloff", [0.3, 1])

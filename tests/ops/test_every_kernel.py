@@ -75,7 +75,7 @@ _SAMPLES = [
     *(("neighbor_attention", name, float32) for name in ("plain", "long_rows", "popular_key")),
     *(
         ("neighbor_attention", name, float16)
-        for name in ("cubic", "table_2x64x16", "table_2x5000x16")
+        for name in ("cubic", "table_2x64x16", "table_3x64x96", "table_2x5000x16")
     ),
     *(("window_attention", "cubic", dtype) for dtype in (float32, float16, float64)),
     *(("window_attention", f"mixed_bias_{channels}", bfloat16) for channels in (16, 32, 64)),

@@ -16,6 +16,8 @@ CHOICES = [
     ("biases", bfloat16, "graph.plain", "graph.cached"),
     ("cubic", float32, "graph.staged.cubic", "graph.staged", "graph.cached"),
     ("cubic", float16, "graph.staged.cubic", "graph.staged", "graph.cached"),
+    ("table_3x64x32", float32, "graph.staged.cubic", "graph.staged", "graph.cached"),
+    ("table_3x64x96", bfloat16, "graph.staged.cubic", "graph.staged", "graph.cached"),
     ("table_2x64x16", bfloat16, "graph.staged", "graph.cached"),
     ("table_2x5000x16", float32, "graph.cached"),
     ("typical", float64, "graph.cached"),

@@ -31,6 +31,19 @@ def test_subset_of_terms(terms, axes, device, either_mode):
     assert_matches(actual, sample.expected(args), torch.float32)
 
 
+@pytest.mark.parametrize("terms", [TERMS, TERMS[:3], TERMS[1:], *zip(TERMS)], ids="+".join)
+@pytest.mark.parametrize(("channels", "dtype"), [(68, torch.float32), (128, torch.float16)])
+def test_some_gradients_of_a_wide_head(terms, channels, dtype, cuda, either_mode):
+    """The sums of these tables do not fit in shared memory, and take a sweep of their own."""
+    sample = sample_of(channels=channels, table_rows=64, edges=2003, missing=True)
+    args = sample.arguments(cuda, dtype)
+    expected = sample.expected(args)
+    for name, term in zip(TERMS, args[6:11], strict=True):
+        term.requires_grad_(name in terms)
+    wanted = [x for name, x in zip(TERMS, expected[4:], strict=True) if name in terms]
+    assert_matches(output_and_gradients(sample.function, args), expected[:4] + wanted, dtype)
+
+
 @each_subset
 def test_derivatives_of_subset(terms, device):
     function, _, inputs = tiny("neighbor_attention", device, replace(TINY, terms=terms, scale=0.7))
@@ -192,6 +205,7 @@ def test_repeats_bit_for_bit(order, device, deterministic):
         (32, 16, ("table_bias",)),
         (32, 9, ("table_q", "table_v")),
         (64, 16, ()),
+        (96, 24, TERMS),
         (128, 300, ()),
     ],
 )
@@ -200,7 +214,7 @@ def test_large_graph_whose_rows_share_keys(channels, degree, terms, dtype, cuda,
     edges = 2**26 // (4 * max(channels, 16)) + 1000
     points = edges // degree
     sizes = dict(queries=points, keys=points, edges=edges, heads=4, channels=channels, terms=terms)
-    sample = sample_of(missing=True, **sizes)
+    sample = sample_of(missing=True, table_rows=64, **sizes)
     q, k, v, ptr, index, *rest = sample.arguments(cuda, dtype)
     ptr[5:100] = ptr[100]
     near = (pa.batch_from_ptr(ptr, edges) * 37 + index % (2 * degree)) % points

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kBackwardThreads<Tables>, kBackwardBlocks<Tabl
         pass.dbias.set(edge * view.heads + place.head, own_grad);
       }
 #pragma unroll
-      for (int t = 0; t < kTables && !Tables::kStaged; ++t) {
+      for (int t = 0; t < kTables && !Tables::kLanes; ++t) {
         if (!pass.factors[t] || task.slot >= count || place.tile > 0) continue;
         pass.factors[t][edge * view.heads + place.head] =
             t == kTableV ? own_weight : own_grad * (t == kTableQ ? view.scale : 1);
@@ -178,7 +178,7 @@ void launch_backward(const Call& call, const GraphView<T>& view) {
   std::optional<EdgeSums> edge_sums;
   if (Sums::shared_bytes(layout, std::popcount(in_sweep.dterms.given_tables() & kAllVectorTables)) >
       room) {
-    edge_sums.emplace(call.params);
+    edge_sums.emplace(launch, call.params);
     in_sweep.dterms.tables = {}, layout = {};
   }
   const auto totals = new_table_totals<A>(launch, arena, in_sweep, call.ordered);
@@ -196,20 +196,17 @@ void launch_backward(const Call& call, const GraphView<T>& view) {
       .dbias = Scalars<T>(call.params.dterms.bias),
       .states = call.states ? output_data<RowState<A>>(*call.states) : nullptr,
       .totals = totals,
-      .layout = layout,
       .is_listed = listed,
   };
-  if (layout.rows > 0) {
-    pass.layout.is_probe = true;
-    launch(kernel, sweep.blocks(), threads, bytes, view, sweep.sample(call.segments), pass);
-    choose_scales(launch, totals, Sums::mean_units(layout, call.segments.edges));
-    pass.layout.is_probe = false;
-  }
   for (int t = 0; t < kTables && edge_sums; ++t)
     pass.factors[t] = data_or_null<A>(edge_sums->factors[t]);
-  launch(kernel, sweep.blocks(), threads, bytes, view, sweep, pass);
+  const auto run = [&](const Sweep& tasks, const SumLayout& sums) {
+    pass.layout = sums;
+    launch(kernel, sweep.blocks(), threads, bytes, view, tasks, pass);
+  };
+  Sums::probe_and_run(launch, call.segments, sweep, totals, layout, run);
   store_table_grads<T>(launch, totals, in_sweep.dterms);
-  if (edge_sums) edge_sums->store(call.params);
+  if (edge_sums) edge_sums->store(launch, call.params, call.segments);
 }
 
 // The shared memory that staged tables may take, and still leave room for all their sums.
@@ -244,21 +241,26 @@ void Kernels<Target::cuda>::backward(const GraphParams& params) {
 
   const Call call = {launch, params, segments, dq, key_sums, states, ordered, order.has_value()};
   const auto choose = [&]<typename Tables, typename T>(const GraphView<T>& view) {
-    const bool all_wanted = (params.dterms.given_tables() & kAllVectorTables) == kAllVectorTables;
+    const unsigned wanted = params.dterms.given_tables();
     if constexpr (Tables::kAnyWidth && sizeof(T) < 8) {
       using Compact = CompactTables<T>;
-      if (all_wanted && Compact::is_complete(view) &&
+      if (view.channels == Compact::kLanes * kSumWidth<T> && Compact::is_complete(view, wanted) &&
           Compact::fits(view, room_for_tables<CompactTables<float>>(call))) {
         return launch_backward<Compact>(call, view);
       }
-    } else if constexpr (Tables::kStaged) {
-      if (all_wanted && Tables::is_complete(view)) {
-        return launch_backward<typename Tables::Complete>(call, view);
-      }
     }
-    launch_backward<Tables>(call, view);
+    if constexpr (Tables::kStaged) {
+      Tables::specialise(view, wanted,
+                         [&]<typename Special>() { launch_backward<Special>(call, view); });
+    } else {
+      launch_backward<Tables>(call, view);
+    }
   };
-  dispatch_tables(params, room_for_tables<StagedTables<float, float>>(call), choose);
+  // The tables of a wide head come first, as its sums can have a sweep of their own.
+  const int64_t room = EdgeSums::has_tiles(launch, params)
+                           ? launch.most_shared_bytes()
+                           : room_for_tables<StagedTables<float, float>>(call);
+  dispatch_tables(params, room, choose);
   merge_pieces(launch, segments, dq);
   key_sums.finish(launch);
   if (states) key_backward(launch, params, *states);

@@ -71,10 +71,10 @@ void Kernels<Target::cuda>::forward(const GraphParams& params) {
     auto kernel = forward_kernel<T, Tables>;
     const char* name = Tables::kName;
     if constexpr (Tables::kStaged) {
-      if (Tables::is_complete(view)) {
-        kernel = forward_kernel<T, typename Tables::Complete>;
-        name = Tables::Complete::kName;
-      }
+      Tables::specialise(view, view.given, [&]<typename Special>() {
+        kernel = forward_kernel<T, Special>;
+        name = Special::kName;
+      });
     } else if constexpr (!Tables::kAny) {
       if (!view.has_biases && view.channels == 16) kernel = forward_kernel<T, NoTables<T, 4>>;
       if (!view.has_biases && view.channels == 32) kernel = forward_kernel<T, NoTables<T, 8>>;

@@ -108,7 +108,8 @@ void key_backward(const Launcher& launch, const GraphParams& params, const Tenso
     using A = Acc<T>;
     auto kernel = key_backward_kernel<T, Tables>;
     if constexpr (Tables::kStaged) {
-      if (Tables::is_complete(view)) kernel = key_backward_kernel<T, typename Tables::Complete>;
+      Tables::specialise(view, view.given,
+                         [&]<typename Special>() { kernel = key_backward_kernel<T, Special>; });
     }
     const int threads = kKeyThreads<Tables>, bytes = Tables::shared_bytes(view, threads);
     const Sweep sweep(launch, view, segments, kernel, threads, bytes);

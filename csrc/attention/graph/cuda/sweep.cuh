@@ -109,7 +109,8 @@ struct Place {
         head(sweep.part() % view.heads),
         tile(Tables::kAnyWidth ? sweep.part() / view.heads : 0),
         share(sweep.share()),
-        active(Tables::kLanes || (tile * lanes + member) * kSumWidth<T> < view.channels),
+        active((Tables::kLanes && !Tables::kAnyWidth) ||
+               (tile * lanes + member) * kSumWidth<T> < view.channels),
         column(active ? (tile * lanes + member) * kSumWidth<T> : view.channels - kSumWidth<T>),
         offset(head * view.channels + column) {}
 

@@ -35,6 +35,9 @@ class TableSums {
   using Cell = std::conditional_t<sizeof(A) == 4, uint32_t, unsigned long long>;
   static constexpr int V = kSumWidth<T>, kBankCells = Tables::kLineBytes / sizeof(Cell);
 
+  // Whether the layout is known: there are sums, of one line for each row and table.
+  static constexpr bool kFixed = Tables::kLanes > 0;
+
   // The terms may fill this much of a cell; the rest is for their rounding.
   static constexpr A kRange = A(0.99) * (Cell{1} << (8 * sizeof(Cell) - 1));
 
@@ -54,7 +57,7 @@ class TableSums {
 
   // A row has `slots` packs for each vector table, its scales, two counts and the bias's cell.
   static int64_t shared_bytes(const SumLayout& layout, int vectors) {
-    const int64_t cells = (Tables::kStaged ? kVectorTables : vectors) * layout.slots * V + 3;
+    const int64_t cells = (Tables::kPacked ? kVectorTables : vectors) * layout.slots * V + 3;
     return layout.rows * (cells * sizeof(Cell) + sizeof(RowScales));
   }
 
@@ -65,9 +68,22 @@ class TableSums {
     const int vectors = std::popcount(dterms.given_tables() % (1 << kVectorTables));
     SumLayout layout = {view.table_rows, std::max(view.lanes, kBankCells / V),
                         std::ranges::any_of(dterms.tables, is_wide) ? kFineEpoch : kCoarseEpoch};
-    // Repeated slots prevent bank conflicts, but tables that are not staged need room in L1.
-    if (!Tables::kStaged && shared_bytes(layout, vectors) > bytes / 2) layout.slots = view.lanes;
+    // Repeated slots prevent bank conflicts, but cached tables need room in L1.
+    if (!Tables::kPacked && shared_bytes(layout, vectors) > bytes / 2) layout.slots = view.lanes;
     return layout;
+  }
+
+  // Calls run(sweep, layout) for the probe, if there are sums, and then for the real sweep.
+  template <typename F>
+  static void probe_and_run(const Launcher& launch, const Segments& segments, const Sweep& sweep,
+                            const TableTotals<A>& totals, const SumLayout& layout, F run) {
+    if (layout.rows > 0) {
+      SumLayout probe = layout;
+      probe.is_probe = true;
+      run(sweep.sample(segments), probe);
+      choose_scales(launch, totals, mean_units(layout, segments.edges));
+    }
+    run(sweep, layout);
   }
 
   // Its shared memory begins at `memory`.
@@ -134,7 +150,7 @@ class TableSums {
   __device__ __forceinline__ bool try_add(const Tables& tables, typename Tables::Rows rows,
                                           const A (&weights)[kVectorTables],
                                           const Channels<T> (&vectors)[kVectorTables]) {
-    if (!Tables::kAny || (!Tables::kComplete && layout_.rows == 0)) return true;
+    if (!Tables::kAny || (!kFixed && layout_.rows == 0)) return true;
     if (layout_.is_probe) return false;
     constexpr float kNone = Tables::kComplete ? NAN : 0;  // fmax with NaN compiles to nothing
     float finest[kVectorTables] = {kNone, kNone, kNone};
@@ -233,18 +249,18 @@ class TableSums {
 
  private:
   // Cells lie in lines that cover the banks once, [plane][row][table][line]. Then come the scales,
-  // the cells of the bias, and the counts. Beside staged tables the strides are fixed, which saves
+  // the cells of the bias, and the counts. With packed rows the strides are fixed, which saves
   // address arithmetic.
-  __device__ int slots() const { return Tables::kComplete ? kBankCells / V : layout_.slots; }
+  __device__ int slots() const { return kFixed ? kBankCells / V : layout_.slots; }
   __device__ int line_cells() const {
-    return Tables::kStaged ? kBankCells : min(slots() * V, kBankCells);
+    return Tables::kPacked ? kBankCells : min(slots() * V, kBankCells);
   }
   __device__ int planes() const { return max(slots() * V / kBankCells, 1); }
   __device__ int position(int table) const {
-    return Tables::kStaged ? table : totals_.position[table];
+    return Tables::kPacked ? table : totals_.position[table];
   }
   __device__ int row_cells() const {
-    return (Tables::kStaged ? kVectorTables : totals_.vectors) * line_cells();
+    return (Tables::kPacked ? kVectorTables : totals_.vectors) * line_cells();
   }
   __device__ Cell* cell(int row, int position, int i) const {
     return cells_ + (i / kBankCells * layout_.rows + row) * row_cells() + position * line_cells() +
@@ -277,7 +293,7 @@ class TableSums {
   template <typename F>
   __device__ __forceinline__ void for_own_rows(const Tables& tables, typename Tables::Rows rows,
                                                F f) const {
-    if (Tables::kComplete || layout_.rows > 0) tables.for_rows(rows, f);
+    if (kFixed || layout_.rows != 0) tables.for_rows(rows, f);
   }
 
   __device__ __forceinline__ static A largest(const Channels<T>& x) {

@@ -20,11 +20,13 @@ __device__ __forceinline__ char* dynamic_shared() {
 }
 
 struct TableTraits {
-  static constexpr int kLineBytes =
-      kBankBytes;                           // of a table's row in shared memory, and of its sums
-  static constexpr int kLanes = 0;          // a group's size, if it is fixed and all have channels
+  // Of a table's row in shared memory, and of its sums.
+  static constexpr int kLineBytes = kBankBytes;
+
+  static constexpr int kLanes = 0;          // a group's size, if it is fixed
   static constexpr bool kAny = true;        // whether there may be vector tables
   static constexpr bool kBiases = true;     // whether there may be table_bias or bias
+  static constexpr bool kPacked = false;    // whether an edge's rows are PackedRows
   static constexpr bool kStaged = false;    // whether the tables are in shared memory
   static constexpr bool kComplete = false;  // whether all three are given, with three axes
   static constexpr bool kAnyWidth = false;  // whether a head may have several tiles
@@ -52,59 +54,18 @@ struct NoTables : TableTraits {
   __device__ void look_up(Rows, int, F) const {}
 };
 
-// The block's head of each table in shared memory, as S, for up to three axes. Reads never
-// conflict: a narrow row is repeated to fill all banks, and each group keeps to its own copy. A
-// wide one is cut into such lines, laid out [line][row][table].
-template <typename T, typename S, bool complete = false, int line_bytes = kBankBytes>
-class StagedTables : public TableTraits {
-  static constexpr int V = kSumWidth<T>, kAxes = 3, kRowBits = 10;
-  static constexpr int kSlots = line_bytes / sizeof(Pack<S, V>);
-
+// An edge's rows in one word, for up to three axes.
+template <typename T, bool complete = false>
+class PackedRows : public TableTraits {
  public:
-  static constexpr int kLanes = complete ? kMinLanes : 0, kLineBytes = line_bytes;
-  static constexpr bool kStaged = true, kComplete = complete;
-  static constexpr const char* kName = complete ? "graph.staged.cubic" : "graph.staged";
-  static constexpr int kRowBytes = kVectorTables * kLineBytes;
+  static constexpr bool kPacked = true, kComplete = complete;
   using Rows = uint32_t;  // kRowBits for each axis
 
-  // Stratified Transformer's and SphereFormer's shape, whose kernels need no branches.
-  using Complete = StagedTables<T, S, true>;
-
-  static bool is_complete(const GraphView<T>& view) {
-    return view.axes == kAxes && view.channels == kMinLanes * V &&
-           (view.given & kAllVectorTables) == kAllVectorTables && may_choose(Complete::kName);
+  static bool fits(const GraphView<T>& view) {
+    return view.axes <= kAxes && view.table_rows <= 1 << kRowBits;
   }
 
-  static bool fits(const GraphView<T>& view, int64_t bytes) {
-    return view.tiles == 1 && view.axes <= kAxes && view.table_rows <= 1 << kRowBits &&
-           shared_bytes(view, 0) <= bytes;
-  }
-
-  POINTATTN_HOST_DEVICE static int shared_bytes(const GraphView<T>& view, int) {
-    return view.table_rows * kRowBytes * std::max(view.lanes / kSlots, 1);
-  }
-
-  __device__ __forceinline__ StagedTables(const GraphView<T>& view, const Place& place)
-      : view_(view),
-        own_slot_(__cvta_generic_to_shared(dynamic_shared()) +
-                  threadIdx.x % kSlots * sizeof(Pack<S, V>) +
-                  place.member / kSlots * view.table_rows * kRowBytes) {
-    asm("" : "+r"(own_slot_));  // keeps the compiler from redoing this for each edge
-    const int width = view.heads * view.channels, per_row = max(place.lanes, kSlots);
-#pragma unroll 2
-    for (int row = threadIdx.x / per_row; row < view.table_rows; row += blockDim.x / per_row) {
-      Pack<S, V> packs[kVectorTables] = {};
-#pragma unroll
-      for (int t = 0; t < kVectorTables; ++t) {
-        const S* const table = static_cast<const S*>(view.tables[t].data);
-        if (given(t)) packs[t] = load<V>(table + int64_t{row} * width + place.offset);
-      }
-#pragma unroll
-      for (int t = 0; t < kVectorTables; ++t) at(row, t) = packs[t];
-    }
-    __syncthreads();
-  }
-
+  __device__ explicit PackedRows(const GraphView<T>& view) : view_(view) {}
   __device__ void sync() const {}
 
   __device__ __forceinline__ bool note_rows(int64_t edge) {
@@ -125,6 +86,84 @@ class StagedTables : public TableTraits {
     }
   }
 
+ protected:
+  static constexpr int kAxes = 3, kRowBits = 10;
+
+  __device__ int axes() const { return complete ? kAxes : view_.axes; }
+
+  __device__ __forceinline__ static int row_of(Rows rows, int axis) {
+    rows >>= axis * kRowBits;
+    return axis == kAxes - 1 ? rows : rows % (1 << kRowBits);
+  }
+
+  const GraphView<T>& view_;
+
+ private:
+  Rows own_rows_ = 0;
+};
+
+// The block's head of each table in shared memory, as S. Reads never conflict: a narrow row is
+// repeated to fill all banks, and each group keeps to its own copy. A wide one is cut into such
+// lines, laid out [line][row][table]. Lanes beyond the last channel ignore what they read.
+template <typename T, typename S, bool complete = false, int lanes = 0, int line_bytes = kBankBytes>
+class StagedTables : public PackedRows<T, complete> {
+  using Base = PackedRows<T, complete>;
+  using Base::kAxes, Base::axes, Base::row_of, Base::view_;
+  static constexpr int V = kSumWidth<T>, kSlots = line_bytes / sizeof(Pack<S, V>);
+
+ public:
+  static constexpr int kLanes = lanes, kLineBytes = line_bytes;
+  static constexpr bool kStaged = true;
+  static constexpr const char* kName = complete ? "graph.staged.cubic" : "graph.staged";
+  static constexpr int kRowBytes = kVectorTables * kLineBytes;
+  using typename Base::Rows;
+
+  // Whether kernels need no branches on the axes, nor on `tables`, which has a bit for each.
+  static bool is_complete(const GraphView<T>& view, unsigned tables) {
+    return view.axes == kAxes && (tables & kAllVectorTables) == kAllVectorTables &&
+           may_choose(StagedTables<T, S, true>::kName);
+  }
+
+  // Calls f<Tables>() with the most special case that serves the call. The last has Stratified
+  // Transformer's and SphereFormer's width.
+  template <typename F>
+  static void specialise(const GraphView<T>& view, unsigned tables, F f) {
+    if (!is_complete(view, tables)) return f.template operator()<StagedTables>();
+    if (view.channels != kMinLanes * V) return f.template operator()<StagedTables<T, S, true>>();
+    f.template operator()<StagedTables<T, S, true, kMinLanes>>();
+  }
+
+  static bool fits(const GraphView<T>& view, int64_t bytes) {
+    return view.tiles == 1 && Base::fits(view) && shared_bytes(view, 0) <= bytes;
+  }
+
+  POINTATTN_HOST_DEVICE static int shared_bytes(const GraphView<T>& view, int) {
+    return view.table_rows * kRowBytes * lines(view);
+  }
+
+  __device__ __forceinline__ StagedTables(const GraphView<T>& view, const Place& place)
+      : Base(view),
+        own_slot_(__cvta_generic_to_shared(dynamic_shared()) +
+                  threadIdx.x % kSlots * sizeof(Pack<S, V>) +
+                  place.column / V / kSlots * view.table_rows * kRowBytes) {
+    asm("" : "+r"(own_slot_));  // keeps the compiler from redoing this for each edge
+    const int width = view.heads * view.channels, per_row = max(place.lanes, kSlots);
+#pragma unroll 2
+    for (int row = threadIdx.x / per_row; row < view.table_rows; row += blockDim.x / per_row) {
+      Pack<S, V> packs[kVectorTables] = {};
+#pragma unroll
+      for (int t = 0; t < kVectorTables; ++t) {
+        const S* const table = static_cast<const S*>(view.tables[t].data);
+        if (given(t)) packs[t] = load<V>(table + int64_t{row} * width + place.offset);
+      }
+#pragma unroll
+      for (int t = 0; t < kVectorTables; ++t) {
+        if (place.active) at(row, t) = packs[t];
+      }
+    }
+    __syncthreads();
+  }
+
   template <typename F>
   __device__ __forceinline__ void look_up(Rows rows, int, F f) const {
 #pragma unroll
@@ -134,7 +173,10 @@ class StagedTables : public TableTraits {
   }
 
  private:
-  __device__ int axes() const { return complete ? kAxes : view_.axes; }
+  POINTATTN_HOST_DEVICE static int lines(const GraphView<T>& view) {
+    return lanes ? 1 : (view.channels / V + kSlots - 1) / kSlots;
+  }
+
   __device__ bool given(int table) const { return complete || view_.given >> table & 1; }
 
   __device__ __forceinline__ Channels<T> sum_rows(Rows rows, int table) const {
@@ -151,24 +193,17 @@ class StagedTables : public TableTraits {
     return widen(packs[0]) + widen(packs[1]) + widen(packs[2]);
   }
 
-  __device__ __forceinline__ static int row_of(Rows rows, int axis) {
-    rows >>= axis * kRowBits;
-    return axis == kAxes - 1 ? rows : rows % (1 << kRowBits);
-  }
-
   __device__ __forceinline__ Pack<S, V>& at(int row, int table) const {
     const uint32_t address = own_slot_ + row * kRowBytes + table * kLineBytes;
     return *static_cast<Pack<S, V>*>(__cvta_shared_to_generic(address));
   }
 
-  const GraphView<T>& view_;
   uint32_t own_slot_;
-  Rows own_rows_ = 0;
 };
 
-// That shape without the repeats, for backward on a GPU with 99 KB. Half of the reads conflict.
+// The last case without the repeats, for backward on a GPU with 99 KB. Half of the reads conflict.
 template <typename T>
-using CompactTables = StagedTables<T, float, true, kBankBytes / 2>;
+using CompactTables = StagedTables<T, float, true, kMinLanes, kBankBytes / 2>;
 
 // Tables of any size, in the accumulation type, read through L1. Shared memory holds the rows of
 // each warp's batch, laid out [axis][thread].
