@@ -12,15 +12,15 @@ namespace {
 constexpr int kTileLanes = kBankBytes / sizeof(Channels<float>), kTileThreads = 768;
 
 // The tables as this sweep sees them: it needs their rows alone.
-template <typename T>
-struct TileRows : PackedRows<T> {
+template <typename T, bool complete = false>
+struct TileRows : PackedRows<T, complete> {
   static constexpr int kLanes = kTileLanes;
   static constexpr bool kBiases = false, kAnyWidth = true;
-  using PackedRows<T>::PackedRows;
+  using PackedRows<T, complete>::PackedRows;
 };
 
-template <typename T>
-using TileSums = TableSums<T, TileRows<T>, kTileThreads>;
+template <typename T, bool complete = false>
+using TileSums = TableSums<T, TileRows<T, complete>, kTileThreads>;
 
 template <typename T>
 GraphView<T> tiled_view(const GraphParams& params) {
@@ -32,15 +32,15 @@ GraphView<T> tiled_view(const GraphParams& params) {
 
 // The layout is that of sweep.cuh, and the sums are those of table_sums.cuh. A tile needs nothing
 // from the others, as the factors are known. q and dout are held in cell order.
-template <typename T>
+template <typename T, bool complete>
 __global__ void __launch_bounds__(kTileThreads, 1)
     tile_sums_kernel(const __grid_constant__ GraphView<T> view, const __grid_constant__ Sweep sweep,
                      const __grid_constant__ TableTotals<float> totals,
                      const __grid_constant__ SumLayout layout, const float* weights,
                      const float* logit_grads) {
   const Place place(view, sweep, std::type_identity<TileRows<T>>{});
-  TileRows<T> tables(view);
-  TileSums<T> sums(view, place, totals, layout, dynamic_shared());
+  TileRows<T, complete> tables(view);
+  TileSums<T, complete> sums(view, place, totals, layout, dynamic_shared());
   const Column<T, kSumWidth<T>> keys(view.keys.k, place.offset);
   int valid = true;  // The first sweep has asserted it.
   sums.sweep(sweep, [&](const Task& task, bool) {
@@ -78,7 +78,8 @@ void sum_in_tiles(const Launcher& launch, const GraphParams& params, const Segme
   const GraphView<T> view = tiled_view<T>(params);
   const SumLayout layout = Sums::plan(view, params.dterms, 0);
   const int bytes = Sums::shared_bytes(layout, kVectorTables);
-  const auto kernel = tile_sums_kernel<T>;
+  const bool complete = StagedTables<T, T>::is_complete(view, params.dterms.given_tables());
+  const auto kernel = complete ? tile_sums_kernel<T, true> : tile_sums_kernel<T, false>;
   Arena arena(weights);
   const auto totals = new_table_totals<float>(launch, arena, params, deterministic_algorithms());
   const Sweep sweep(launch, view, segments, kernel, kTileThreads, bytes);
