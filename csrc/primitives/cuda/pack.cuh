@@ -50,11 +50,21 @@ __device__ __forceinline__ Pack<T, V> load(const T* source) {
   }
 }
 
-// base + a * b in one instruction. The compiler alone would sometimes multiply in 64 bits.
+// base + a * b in one instruction. The compiler alone would sometimes multiply in 64 bits, and the
+// assembler turns mad.wide into three instructions.
 __device__ __forceinline__ uint64_t add_product(uint64_t base, uint32_t a, uint32_t b) {
-  uint64_t sum;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(a), "r"(b), "l"(base));
-  return sum;
+  asm("{.reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+      "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}"
+      : "+l"(base)
+      : "r"(a), "r"(b));
+  return base;
+}
+
+// An element of a row. The compiler would work such an address out anew for each one after it.
+template <typename T>
+__device__ __forceinline__ const T* row_at(Rows<T> rows, uint32_t row, uint32_t column) {
+  const auto first = reinterpret_cast<uint64_t>(rows.data + column);
+  return reinterpret_cast<const T*>(add_product(first, row, rows.stride * sizeof(T)));
 }
 
 // One pack of columns in each row of a tensor, addressed by a single multiply-add.

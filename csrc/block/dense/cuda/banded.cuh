@@ -4,8 +4,8 @@
 #pragma once
 
 #include "block/dense/cuda/operand.cuh"
+#include "primitives/cuda/joined.cuh"
 #include "primitives/cuda/ring.cuh"
-#include "primitives/cuda/warpgroup.cuh"
 
 namespace pointattn::block::dense {
 
@@ -13,23 +13,6 @@ constexpr int kGroupWarps = 4, kGroupRows = kGroupWarps * kFragment, kBand = 64;
 
 template <typename T, int kRows, int kColumns = kBand>
 using Banded = Matrix<T, kRows, kColumns, true>;
-
-// The shuffle tells the compiler that the lanes agree, so that a branch on it may hold a product.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-}
-
-template <typename T, int kRows, int kColumns>
-__device__ __forceinline__ uint64_t describe(const Banded<T, kRows, kColumns>& matrix, unsigned row,
-                                             unsigned column) {
-  const uint32_t units = (column / kBand * kRows + row) * 8 + column % kBand / 8;
-  return Swizzled<8>::describe(reinterpret_cast<const uint4*>(&matrix), kRows * 8) + units;
-}
-
-template <int kCount>
-__device__ __forceinline__ auto& as_floats(Accumulator (&sums)[kCount]) {
-  return reinterpret_cast<float (&)[1][8 * kCount]>(sums);
-}
 
 // What multiply() does, for a type that this GPU's tensor cores lack.
 template <typename T>
@@ -84,19 +67,6 @@ __device__ __forceinline__ void add_product(Accumulator (&sums)[kCount], const L
                                         : a.fragment(a_row + own, a_column);
     add_product<kSumsOverRows>(sums, left, b, row, column);
   }
-}
-
-// Calls f, which adds products to `sums`. Nothing else may touch those before finish_products().
-template <typename T, typename F, typename... Sums>
-__device__ __forceinline__ void start_products(F f, Sums&... sums) {
-  if constexpr (kHasWarpgroups<T>) (hold(as_floats(sums)), ...), begin_products();
-  f();
-  if constexpr (kHasWarpgroups<T>) end_products();
-}
-
-template <typename T, typename... Sums>
-__device__ __forceinline__ void finish_products(Sums&... sums) {
-  if constexpr (kHasWarpgroups<T>) wait_for_products(as_floats(sums)...);
 }
 
 // Comes between writing a factor and the barrier before its product. It waits for the thread's

@@ -238,7 +238,7 @@ struct Inputs {
       }
       more();
     };
-    start_products<T>(add, sums, others...);
+    start_products<kHasWarpgroups<T>>(add, sums, others...);
   }
 };
 

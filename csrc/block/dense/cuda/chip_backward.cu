@@ -210,7 +210,7 @@ class Backward {
                                                    const Inputs<T, kDepth>& inputs) {
     Sums normal, grad;
     inputs.start_layer(shared_.staged, normal, 0, [] {});
-    finish_products<T>(normal);
+    finish_products<kHasWarpgroups<T>>(normal);
     const Pack<float, 2> scale = normalise(call_, normal);
     read_grad(fetched, noise, grad), put_grad(kOfNormShift * kDepth, grad);
 #pragma unroll
@@ -252,11 +252,11 @@ class Backward {
         const auto add_both = [&] {
           add(dweight_, flow, shared_.x), add(dsecond_weight_, hidden, shared_.grad);
         };
-        start_products<T>(add_both, dweight_, dsecond_weight_);
-        finish_products<T>(dweight_, dsecond_weight_);
+        start_products<kHasWarpgroups<T>>(add_both, dweight_, dsecond_weight_);
+        finish_products<kHasWarpgroups<T>>(dweight_, dsecond_weight_);
       } else {
-        start_products<T>([&] { add(dweight_, flow, shared_.x); }, dweight_);
-        finish_products<T>(dweight_);
+        start_products<kHasWarpgroups<T>>([&] { add(dweight_, flow, shared_.x); }, dweight_);
+        finish_products<kHasWarpgroups<T>>(dweight_);
       }
     }
   }
@@ -276,8 +276,8 @@ class Backward {
         add_product<false>(flows, staged.second_weight, group_output(), c, shared_.grad, row, c);
       }
     };
-    start_products<T>(add, values, flows);
-    finish_products<T>(values, flows);
+    start_products<kHasWarpgroups<T>>(add, values, flows);
+    finish_products<kHasWarpgroups<T>>(values, flows);
 #pragma unroll
     for (int s = 0; s < kStride; ++s) {
 #pragma unroll
@@ -349,8 +349,8 @@ class Backward {
           }
         }
       };
-      start_products<T>(add, dx);
-      finish_products<T>(dx);
+      start_products<kHasWarpgroups<T>>(add, dx);
+      finish_products<kHasWarpgroups<T>>(dx);
     }
   }
 

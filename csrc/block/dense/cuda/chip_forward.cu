@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kChipThreads<kDepth>, kDepth == kDeep ? 1 : 3)
 
       const auto finish = [&](Accumulator(&sums)[kDepth], int first) {
         const auto residual = rows.template fetch<kDepth>(call.residual, first);
-        finish_products<T>(sums);
+        finish_products<kHasWarpgroups<T>>(sums);
         if (!kHasHidden && call.norm_comes_last) {
           normalise(call, sums);
 #pragma unroll
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kChipThreads<kDepth>, kDepth == kDeep ? 1 : 3)
         for (int f = 0; f < kDepth; ++f) sums[f] = staged.second_bias.rows(f);
         Accumulator hidden[kSlice];
         inputs.start_layer(staged, hidden, 0, [] {});
-        finish_products<T>(hidden);
+        finish_products<kHasWarpgroups<T>>(hidden);
 #pragma unroll 1
         for (unsigned first = 0; first * kFragment < call.outputs; first += kSlice) {
           Fragment factors[kSlice];
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kChipThreads<kDepth>, kDepth == kDeep ? 1 : 3)
           };
           // One wait serves this slice and the next. That after the last is not used.
           inputs.start_layer(staged, hidden, (first + kSlice) % (4 * kDepth), second_layer, sums);
-          finish_products<T>(hidden, sums);
+          finish_products<kHasWarpgroups<T>>(hidden, sums);
         }
         finish(sums, 0);
       } else {

@@ -43,10 +43,10 @@ __device__ __forceinline__ void add_up_packs(const typename Totals<T>::One& tota
   for (int other = threadIdx.x + span; other < kAdders; other += span) sum = sum + sums[other];
   if (kPack > 1 && (sizeof(T) > 2 || total.target.widened)) {
     static_cast<Sums*>(total.target.data)[i / kPack] = sum;
-    return;
-  }
+  } else {
 #pragma unroll
-  for (int c = 0; c < kPack; ++c) total.target.set(i + c, sum[c]);
+    for (int c = 0; c < kPack; ++c) total.target.set(i + c, sum[c]);
+  }
 }
 
 template <typename T>

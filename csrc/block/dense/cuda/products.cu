@@ -159,7 +159,7 @@ class Walk {
 #pragma unroll 1
       for (int step = 0; step < product.steps; ++step) {
         start_step(sums), next_slot(), start_x();
-        finish_products<T>(sums);
+        finish_products<kHasWarpgroups<T>>(sums);
       }
       return;
     }
@@ -176,7 +176,7 @@ class Walk {
       next_slot();
       if (step < product.steps) pass_on(step + 1);
       if (has_rows()) start_x();
-      finish_products<T>(sums);
+      finish_products<kHasWarpgroups<T>>(sums);
     }
   }
 
@@ -295,7 +295,7 @@ class Walk {
         add_product<false>(sums, x[f], weight_step(), 0, f * kFragment);
       }
     };
-    start_products<T>(add, sums);
+    start_products<kHasWarpgroups<T>>(add, sums);
   }
 
   const Call<T, kProducts>& call_;
@@ -396,7 +396,10 @@ Factor in_fours(ScalarType dtype, Factor factor) {
   return factor;
 }
 
-// Wide tiles read x half as often, but narrow ones keep more processors busy.
+// Wide tiles read x half as often, but narrow ones keep more processors busy. For a single product
+// they are faster unless both x and the result are wider than this.
+constexpr int kMostNarrowWidth = 256;
+
 template <int kProducts, typename T>
 void run(void (*narrow_kernel)(Call<T, kProducts>), void (*wide_kernel)(Call<T, kProducts>),
          const Product<T> (&products)[kProducts], const RowMap& map, const Tensor& out,
@@ -407,8 +410,9 @@ void run(void (*narrow_kernel)(Call<T, kProducts>), void (*wide_kernel)(Call<T, 
   const Plan wide(launch, out, kWideTile, steps);
   const int64_t runs = wide.tiles * ceil_div(wide.rows, kGroupRows);
   const bool are_few = runs < 2 * launch.attribute(cudaDevAttrMultiProcessorCount);
+  const bool is_large = kProducts > 1 || std::min(map.x.size(1), out.size(1)) > kMostNarrowWidth;
   const bool fits = kMustStay<kWideTile, kProducts> ? wide.stays() : wide.fits();
-  const bool is_wide = fits && wide.columns > kNarrowTile && !are_few;
+  const bool is_wide = fits && wide.columns > kNarrowTile && !are_few && is_large;
   const Plan plan = is_wide ? wide : Plan(launch, out, kNarrowTile, steps);
   const Call<T, kProducts> call{std::to_array(products), plan,          {map.bias}, {out}, other,
                                 map.drop_path,           map.activation};
