@@ -276,6 +276,9 @@ def _window_rows():
     for channels in (8, 16, 18, 32):
         changes = dict(windows=(700, 3, 300, 500), heads=1, channels=channels, terms=())
         yield f"large_plain_{channels}", WINDOWS, changes
+    for channels in (16, 18, 64, 128):  # large enough for Hopper's feeders
+        changes = dict(windows=(770, 800), heads=1, channels=channels, terms=())
+        yield f"fed_plain_{channels}", WINDOWS, changes
     changes = dict(windows=(520, 40, 300), heads=2, channels=18, terms=(), borrowed=90)
     yield "packed_patches", WINDOWS, changes, projection_slice
     others = (5, 2, 0, 33, 90, 1, 0, 140, 1, 64, 0, 7)

@@ -197,6 +197,45 @@ def test_many_tiles_for_each_block(terms, dtype, cuda, either_mode):
     assert_matches(first, expected, dtype)
 
 
+def _window_by_window(q, k, v, ptr, order, *rest):
+    """The formula without tables, for pairs that are too many to list."""
+    starts, outs = (rest[-1] if len(rest) > 6 else ptr).tolist(), []
+    for start, (begin, end) in zip(starts, itertools.pairwise(ptr.tolist()), strict=False):
+        own, others = order[begin:end], order[start:end]
+        logits = torch.einsum("ihd,jhd->hij", q[own], k[others]) / q.shape[2] ** 0.5
+        outs.append(torch.einsum("hij,jhd->ihd", logits.softmax(2), v[others]))
+    return torch.cat(outs)[order.argsort()]
+
+
+@pytest.mark.parametrize("channels", [16, 18, 32, 64, 128, 256])
+@pytest.mark.parametrize(("large", "borrowed"), [(700, 90), (2700, 0), (2700, 90)])
+def test_many_large_tiles_for_each_block(large, borrowed, channels, cuda, either_mode):
+    windows = (1024, 3, large, 0, 300, 40, large - 200, 129) * 2
+    sample = sample_of(windows, terms=(), heads=8, channels=channels, borrowed=borrowed)
+    args = sample.arguments(cuda, torch.float16)
+    with watch() as seen:
+        actual = output_and_gradients(sample.function, args)
+    assert all(name.startswith("window.plain") for name in seen)
+    expected = output_and_gradients(_window_by_window, place(args, cuda, torch.float64))
+    assert_matches(actual, expected, torch.float16)
+
+
+@pytest.mark.parametrize("channels", [16, 64])
+def test_lone_key_of_many_queries_has_no_gradient(channels, device):
+    sample = sample_of((128, 512), key_windows=(512, 1), terms=(), heads=1, channels=channels)
+    grad_k = check(sample, sample.arguments(device, torch.float16))[2]
+    assert (grad_k == 0).all(-1).sum() == 1
+
+
+def test_few_pairs_are_not_worth_the_tensor_cores(cuda, deterministic):
+    """The large window spans too many values for them, though the lone points would not."""
+    sample = sample_of((1, 1, 1, 200), terms=TABLES[:3], table_rows=159, span=80)
+    args = sample.arguments(cuda, torch.bfloat16)
+    with watch("window.general"):
+        expected = output_and_gradients(sample.function, args)
+    assert all(map(torch.equal, check(sample, args)[:4], expected))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @each_kind
 def test_logits_that_rise_along_a_window(terms, dtype, device):

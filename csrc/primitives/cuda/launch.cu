@@ -1,7 +1,7 @@
 #include <map>
 #include <stdexcept>
 
-#include "primitives/cuda/launch.cuh"
+#include "primitives/cuda/warpgroup.cuh"
 
 namespace pointattn {
 namespace {
@@ -17,8 +17,8 @@ cudaStream_t current_stream(int device) {
   return static_cast<cudaStream_t>(stream);
 }
 
-// It is never launched.
-__global__ void marker_kernel() {}
+// It is never launched. Its attributes tell the host how it was compiled.
+__global__ void __launch_bounds__(kHasWarpgroups<Half> ? 4 * kWarp : kWarp) marker_kernel() {}
 
 }  // namespace
 
@@ -40,14 +40,11 @@ int Launcher::most_shared_bytes() const {
 }
 
 // Asking the driver takes as long as a launch, so each thread keeps the answers.
-int Launcher::architecture() const {
-  thread_local std::map<int, int> of_device;
-  int& version = of_device[device_];
-  if (cudaFuncAttributes compiled; version == 0) {
-    check_cuda(cudaFuncGetAttributes(&compiled, marker_kernel));
-    version = compiled.ptxVersion;
-  }
-  return version;
+const cudaFuncAttributes& Launcher::compiled() const {
+  thread_local std::map<int, cudaFuncAttributes> of_device;
+  cudaFuncAttributes& known = of_device[device_];
+  if (known.ptxVersion == 0) check_cuda(cudaFuncGetAttributes(&known, marker_kernel));
+  return known;
 }
 
 bool Launcher::is_capturing() const {

@@ -26,7 +26,10 @@ class Launcher {
   int most_shared_bytes() const;
 
   // What this GPU's code was compiled for, such as 80. It may be older than the GPU.
-  int architecture() const;
+  int architecture() const { return compiled().ptxVersion; }
+
+  // Whether that code has Hopper's own instructions, as kHasWarpgroups tells its kernels.
+  bool has_warpgroups() const { return compiled().maxThreadsPerBlock > kWarp; }
 
   // Waits for the stream. During a capture it throws instead, and leaves the capture intact.
   void copy_to_host(void* target, const void* source, size_t bytes) const;
@@ -87,6 +90,7 @@ class Launcher {
   }
 
  private:
+  const cudaFuncAttributes& compiled() const;
   bool is_capturing() const;
   bool can_start_early() const;
 

@@ -4,7 +4,8 @@
 // Team:   one own position; it takes the others one by one. Where few rows are left, the teams of
 //         a warp share one.
 // Thread: a pack of channels in each slice. The first lanes of a team also take an axis each.
-// Shared: the head's vector tables, if they are small. For table gradients, each team's histograms
+// Shared: the head's vector tables, or else those are in `copies`. For table gradients, each team's
+// histograms
 //         over the table rows, of logit gradients and of weights; their product with the own
 //         vectors is added to the part's sums after each tile. Large histograms lie in `spill`,
 //         or else each pair adds to the sums itself, which small windows make cheaper.
@@ -22,18 +23,44 @@ struct Teams {
   int lanes, slices;
   int histograms;  // a team has 0, 1 or 2
   int stride;      // from one to the next
-  int staged;      // elements of each vector table in shared memory, or 0
-  A* spill;
+  int64_t table;   // elements of each vector table of a head, as copy_tables() writes them
+  A *copies, *spill;
 
+  __host__ __device__ int staged() const { return copies ? 0 : kVectorTables * table; }
   __host__ __device__ int count() const { return kTeamThreads / lanes; }
   __host__ __device__ int64_t bins() const { return int64_t{histograms} * count() * stride; }
 
   // Elements of shared memory before the histograms: the tables, the own vectors, and a pack of
   // flags.
   __host__ __device__ int before_bins() const {
-    return kVectorTables * staged + (histograms * kTeamThreads + 1) * kSumWidth<A>;
+    return staged() + (histograms * kTeamThreads + 1) * kSumWidth<A>;
   }
 };
+
+// Widens a head's vector tables. Zeros stand for an absent one, and in a last row for absent axes.
+template <typename T>
+__device__ void copy_tables(const WindowView<T>& view, int head, int64_t size, Acc<T>* target,
+                            unsigned first, unsigned step) {
+#pragma unroll
+  for (int t = 0; t < kVectorTables; ++t) {
+#pragma unroll 4
+    for (unsigned i = first; i < size; i += step) {
+      const unsigned slot = i / view.channels, channel = i % view.channels;
+      const bool exists = view.tables[t] && slot < view.table_rows;
+      target[t * size + i] =
+          exists ? view.tables[t][view.row_of(slot, head) * view.channels + channel] : 0;
+    }
+  }
+}
+
+template <typename T>
+__global__ void copy_tables_kernel(const __grid_constant__ WindowView<T> view,
+                                   Teams<Acc<T>> teams) {
+  if (view.kind != Kind::none && *view.left_count == 0) return;
+  const int head = blockIdx.x % view.heads;
+  copy_tables(view, head, teams.table, teams.copies + head * kVectorTables * teams.table,
+              blockIdx.x / view.heads * kTeamThreads + threadIdx.x, teams.table);
+}
 
 template <typename T, Pass pass>
 class GeneralSweep {
@@ -53,18 +80,19 @@ class GeneralSweep {
         head_(blockIdx.x / teams.slices % view.heads),
         part_(blockIdx.x / teams.slices / view.heads),
         column_((slice_ * teams.lanes + lane_) * V),
-        sharers_(view.kind != Kind::none && *view.left_count <= kFewRows * view.parts
+        sharers_(!view.is_all_left() && *view.left_count <= kFewRows * view.parts
                      ? kWarp / teams.lanes
                      : 1),
-        tables_(shared),
+        shared_(shared),
+        tables_(teams.copies ? teams.copies + head_ * kVectorTables * teams.table : shared),
         bins_(teams.spill ? teams.spill + blockIdx.x * teams.bins()
                           : shared + teams.before_bins()) {}
 
   // The block looks at as many rows as it has threads, and then takes the tiles with any left.
   __device__ __forceinline__ void run() {
-    unsigned& busy_tiles = reinterpret_cast<unsigned&>(tables_[teams_.before_bins() - 1]);
+    unsigned& busy_tiles = reinterpret_cast<unsigned&>(shared_[teams_.before_bins() - 1]);
     const int rows = teams_.count() / sharers_, tiles = kTeamThreads / rows;
-    bool has_tables = false;
+    bool has_tables = teams_.copies;
     for (int64_t tile = part_; tile * rows < own().count; tile += tiles * int64_t{view_.parts}) {
       const auto first_of = [&](int later) { return (tile + later * int64_t{view_.parts}) * rows; };
       __syncthreads();
@@ -75,9 +103,12 @@ class GeneralSweep {
         atomicOr(&busy_tiles, 1u << later);
       }
       __syncthreads();
-      for (unsigned busy = busy_tiles; busy; busy &= busy - 1) {
-        if (!std::exchange(has_tables, true)) stage_tables();
+      for (unsigned busy = uniform(busy_tiles); busy; busy &= busy - 1) {
+        if (!std::exchange(has_tables, true))
+          copy_tables(view_, head_, teams_.table, shared_, threadIdx.x, kTeamThreads),
+              __syncthreads();
         take_row(first_of(__ffs(busy) - 1) + team_ / sharers_);
+        __syncwarp();
       }
     }
   }
@@ -105,7 +136,7 @@ class GeneralSweep {
 
   __device__ __forceinline__ Left left_of(int64_t position) const {
     if (position >= own().count) return Left::nothing;
-    if (view_.kind == Kind::none || own().members[position].is_left()) return Left::result_and_sums;
+    if (view_.is_all_left() || own().members[position].is_left()) return Left::result_and_sums;
     return own().left[int64_t{head_} * own().count + position];
   }
 
@@ -141,14 +172,13 @@ class GeneralSweep {
   // A function from a tensor's rows to this pack of them. Beyond the channels it is zero.
   __device__ __forceinline__ auto pack_at(int point, int column) const {
     return [=, this](Rows<T> x) {
-      const T* const source =
-          x.data + add_product(head_ * view_.channels + column, point, x.stride);
+      const T* const source = row_at(x, point, head_ * view_.channels + column);
       using Pair = Word<kPlainPack * sizeof(T)>;
       Pack<Pair, V / kPlainPack> pairs = {};
 #pragma unroll
       for (int c = 0; c < V; c += kPlainPack) {
         if (column + c < view_.channels)
-          pairs[c / kPlainPack] = *reinterpret_cast<const Pair*>(source + c);
+          pairs[c / kPlainPack] = __ldg(reinterpret_cast<const Pair*>(source + c));
       }
       return same_bits<Pack<T, V>>(pairs);
     };
@@ -172,44 +202,21 @@ class GeneralSweep {
     return {widen(given.x) * (is_query ? view_.scale : 1), widen(given.y)};
   }
 
-  __device__ __forceinline__ void stage_tables() const {
-#pragma unroll
-    for (int t = 0; t < kVectorTables; ++t) {
-#pragma unroll 4
-      for (int i = threadIdx.x; i < teams_.staged && view_.tables[t]; i += kTeamThreads) {
-        const int64_t row = view_.row_of(i / view_.channels, head_);
-        tables_[t * teams_.staged + i] = view_.tables[t][row * view_.channels + i % view_.channels];
-      }
-    }
-    __syncthreads();
-  }
-
   // Adds T(e) of each vector table to its sum. The rows of three axes are on their way at once.
   __device__ __forceinline__ void add_rows(Vector (&sums)[kVectorTables], int own_slot,
                                            int column) const {
-    const int pitch = (teams_.staged ? 1 : view_.heads) * view_.channels;
-    if (!teams_.staged) column += head_ * view_.channels;
 #pragma unroll 1
-    for (int a = 0; a < view_.axes && view_.has_vector_tables(); a += 3) {
-      uint64_t places[3];
-      for (int u = 0; u < 3; ++u)
-        places[u] =
-            add_product(column, __shfl_sync(kAllLanes, own_slot, a + u, teams_.lanes), pitch);
+    for (int a = 0; a < view_.axes && teams_.table; a += 3) {
 #pragma unroll
-      for (int t = 0; t < kVectorTables; ++t) {
-        const auto add = [&]<typename S>(const S* table) {
-          Word<V * sizeof(S)> rows[3];
-          for (int u = 0; u < 3; ++u)
-            rows[u] = *reinterpret_cast<const Word<V * sizeof(S)>*>(table + places[u]);
-          for (int u = 0; u < 3; ++u)
-            sums[t] =
-                a + u < view_.axes ? sums[t] + widen(same_bits<Pack<S, V>>(rows[u])) : sums[t];
-        };
-        const auto [data, widened] = view_.tables[t];
-        if (data && teams_.staged) add(tables_ + t * teams_.staged);
-        if (!data || teams_.staged) continue;
-        sizeof(T) == 2 && widened ? add(static_cast<const A*>(data))
-                                  : add(static_cast<const T*>(data));
+      for (int u = 0; u < 3; ++u) {
+        const int slot = __shfl_sync(kAllLanes, own_slot, a + u, teams_.lanes);
+#pragma unroll
+        for (int t = 0; t < kVectorTables; ++t) {
+          const A* const row = row_at<A>({tables_ + t * teams_.table, view_.channels},
+                                         a + u < view_.axes ? slot : view_.table_rows, column);
+          const uint4 bits = *reinterpret_cast<const uint4*>(row);
+          sums[t] = sums[t] + same_bits<Vector>(bits);
+        }
       }
     }
   }
@@ -254,31 +261,40 @@ class GeneralSweep {
   __device__ __forceinline__ void for_pairs(Take take, Carry carry) const {
     const int size = own_.end - own_.begin;
     const int longest =
-        reduce_lanes(size, teams_.lanes, kWarp, [](int a, int b) { return max(a, b); });
+        uniform(reduce_lanes(size, teams_.lanes, kWarp, [](int a, int b) { return max(a, b); }));
     if (longest == 0) return;
     const auto point_at = [&](unsigned j) {
       return others().members[j < size ? own_.begin + j : 0].point;
     };
-    const auto coordinate = [&](const Positions& side, int point) {
-      return lane_ < view_.axes ? side.coords[int64_t{point} * view_.axes + lane_] : 0;
+    // As its first and last word, since widening it would make the warp wait for it at once.
+    const auto words = [&](const IndexView& coords, int point) {
+      const int count = coords.width / sizeof(int);
+      const int* const word = row_at<int>(
+          {static_cast<const int*>(coords.data), view_.axes * count}, point, lane_ * count);
+      return lane_ < view_.axes ? int2{__ldg(word), __ldg(word + count - 1)} : int2{};
+    };
+    const auto value = [](const IndexView& coords, int2 x) {
+      return coords.width > 4 ? same_bits<int64_t>(x) : x.x;
     };
     int other = point_at(0), next = point_at(1);
-    int64_t there = coordinate(others(), other);
+    int2 far = words(others().coords, other);
     Given coming = read(other, column_, kOwnsKeys);
-    const int64_t here = coordinate(own(), own_.point);
+    const int64_t here = value(own().coords, words(own().coords, own_.point));
 #pragma unroll 1
     for (unsigned j = 0; j < longest; ++j) {
+      const int64_t there = value(others().coords, far);
       const int row =
           kOwnsKeys ? row_of_pair(there, here, view_.rows) : row_of_pair(here, there, view_.rows);
       Pair pair{lane_ < view_.axes ? lane_ * view_.rows + row : 0};
       if (kOwnsKeys && j < size) pair.query = view_.summaries_of(head_)[own_.begin + j];
       const int after_next = point_at(j + 2);
-      there = coordinate(others(), next);
+      far = words(others().coords, next);
       complete(pair, other, std::exchange(coming, read(next, column_, kOwnsKeys)));
       other = next;
       next = after_next;
       take(pair, j < size);
       if ((j + 1) % kPiece == 0) carry();
+      __syncwarp();
     }
     carry();
   }
@@ -315,21 +331,13 @@ class GeneralSweep {
   }
 
   __device__ __forceinline__ Summary<A> summarise() const {
-    const bool is_redone = left_ != Left::nothing && !own_.is_left();
+    const bool is_redone = left_ != Left::nothing && !own_.is_left() && !view_.is_all_left();
     if (sizeof(T) == 2 && view_.kind == Kind::tables && __any_sync(kAllLanes, is_redone)) {
       // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
       const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
       return {softmax.highest, normaliser(softmax.sum), -softmax.mean()[0]};
     }
-    A delta = 0;
-    for (int column = lane_ * V; column < view_.channels; column += teams_.lanes * V) {
-      const auto of = [&](Rows<T> x) { return widen(pack_at(own_.point, column)(x)); };
-      delta = add_dot(
-          delta, of(view_.queries.dout),
-          kHasRest<T> ? of(view_.queries.out) + of(view_.queries.rest) : of(view_.queries.out));
-    }
-    const Stats<A> stats = view_.queries.stats[view_.row_of(own_.point, head_)];
-    return {stats[0], normaliser(stats[1]), -reduce_lanes(delta, 1, teams_.lanes, Plus{})};
+    return view_.template summarise<kPlainPack>(own_.point, head_, lane_, teams_.lanes);
   }
 
   __device__ __forceinline__ void pull_back(int64_t position) const {
@@ -389,7 +397,7 @@ class GeneralSweep {
 
   // Here a team takes table rows.
   __device__ __forceinline__ void add_table_grads() const {
-    Vector* const factors = reinterpret_cast<Vector*>(tables_ + kVectorTables * teams_.staged);
+    Vector* const factors = reinterpret_cast<Vector*>(shared_ + teams_.staged());
     const bool adds = column_ < view_.channels && left_ == Left::result_and_sums;
     factors[threadIdx.x] = adds ? held_.x : Vector{};
     if (teams_.histograms > 1) factors[kTeamThreads + threadIdx.x] = adds ? held_.y : Vector{};
@@ -416,7 +424,7 @@ class GeneralSweep {
   const Teams<A>& teams_;
   const int lane_, team_, slice_, head_, part_, column_;
   const int sharers_;  // the teams that take one row
-  A *const tables_, *const bins_;
+  A *const shared_, *const tables_, *const bins_;
   A* const sums_ = view_.sums_of(part_, head_);
   Member own_;
   Left left_;

@@ -128,6 +128,9 @@ __device__ int count_values(const Layout& layout, const Positions& side, int64_t
   return values;
 }
 
+// With more pairs left than this, the general kernel takes the few others too.
+constexpr int kLeftForEachServed = 7;
+
 // For TableTerms: counts the values of each tile, and cuts the tables for each instance.
 template <typename T>
 __global__ void prepare_products_kernel(const __grid_constant__ WindowView<T> view, bool is_key,
@@ -138,6 +141,12 @@ __global__ void prepare_products_kernel(const __grid_constant__ WindowView<T> vi
   const int own =
       i < side.order.size ? count_values(view, side, i, view.axes, values_of(view.tiers - 1)) : 0;
   const int most = reduce_lanes(own, 1, kWarp, [](int a, int b) { return max(a, b); });
+  if (!is_key && threadIdx.x < kWarp) {  // A sample will do.
+    const Span others = i < side.order.size ? side.members[i].others() : Span{};
+    const long long own_worth = (own ? kLeftForEachServed : -1ll) * (others.end - others.begin);
+    const unsigned long long worth = reduce_lanes(own_worth, 1, kWarp, Plus{});
+    if (threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned long long*>(view.worth), worth);
+  }
   if (most == 0 || threadIdx.x % kWarp > 0) return;
   atomicMax(side.tile_values + i / kTensorTile, most);
   if (most > *view.most_values) atomicMax(view.most_values, most);
@@ -154,6 +163,7 @@ void list_members(const Launcher& launch, Arena& arena, bool is_cross, WindowVie
   if (!is_cross && !(view.borrows && is_backward)) sides.pop_back();
   Scratch(launch, arena, [&](Scratch& scratch) {
     view.left_count = scratch.take<unsigned long long>(1);
+    view.worth = scratch.take<long long>(1);
     view.most_values = scratch.take<int>(1);
     view.extremes = scratch.take<int2>(has_values * queries.ptr.size * view.axes);
     view.claims = scratch.take<Claims>(view.tiers * view.heads);

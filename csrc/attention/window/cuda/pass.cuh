@@ -79,24 +79,28 @@ PartSums<Acc<T>> plan_sums(const WindowView<T>& view, const TermTensors& dterms)
 }
 
 template <typename T>
-Teams<Acc<T>> plan_teams(const Launcher& launch, const WindowView<T>& view, int histograms) {
+Teams<Acc<T>> plan_teams(const Launcher& launch, Arena& arena, const WindowView<T>& view,
+                         int histograms) {
+  if (!view.is_deterministic && view.mean_size() * kRowsPerAtomic < view.rows) histograms = 0;
   const int packs = static_cast<int>(ceil_div(view.channels, kSumWidth<T>));
   const int lanes = lanes_for(std::max(packs, view.axes));
-  const int64_t table = view.has_vector_tables() ? int64_t{view.table_rows} * view.channels : 0;
-  const bool fits = kVectorTables * table * sizeof(Acc<T>) <= launch.most_shared_bytes() / 2;
-  return {lanes, static_cast<int>(ceil_div(packs, lanes)), histograms, view.table_rows | 1,
-          fits ? static_cast<int>(table) : 0};
+  const int64_t table = view.has_vector_tables() * (view.table_rows + int64_t{1}) * view.channels;
+  Teams<Acc<T>> teams{lanes, static_cast<int>(ceil_div(packs, lanes)), histograms,
+                      view.table_rows | 1, table};
+  if (table &&
+      (kVectorTables * table + teams.bins()) * sizeof(Acc<T>) > launch.most_shared_bytes() / 2)
+    teams.copies = arena.allocate<Acc<T>>(kVectorTables * table * view.heads);
+  return teams;
 }
 
 template <Pass pass, typename T>
 void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) {
-  const Tensor& like = *params.queries.q;
+  Arena arena(*params.queries.q);
   using A = Acc<T>;
   view.sums = plan_sums<pass>(view, params.dterms);
   const bool with_sums = view.sums.size > 0;
 
-  Teams<A> teams = plan_teams(launch, view, with_sums + view.sums.wants(kTableV));
-  if (!view.is_deterministic && view.mean_size() * kRowsPerAtomic < view.rows) teams.histograms = 0;
+  Teams<A> teams = plan_teams(launch, arena, view, with_sums + view.sums.wants(kTableV));
   const bool spills = (teams.before_bins() + teams.bins()) * sizeof(A) > launch.most_shared_bytes();
   const int64_t histogram_bytes = teams.bins() * sizeof(A),
                 per_part = int64_t{view.heads} * teams.slices;
@@ -106,7 +110,8 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
   const std::vector<Tuned<T>> kernels = tuned_kernels<pass>(launch, view);
   int64_t parts = 0, tile = teams.count();
   if (kernels.empty()) {
-    const int waves = with_sums || teams.staged || view.kind == Kind::plain ? 1 : kWavesWithoutSums;
+    const int waves =
+        with_sums || teams.staged() || view.kind == Kind::plain ? 1 : kWavesWithoutSums;
     parts = waves * launch.resident_blocks(general, kTeamThreads, shared_bytes) / per_part;
   } else {
     const Tuned<T>& tuned = kernels[0];
@@ -120,7 +125,6 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
   parts = std::min(std::max<int64_t>(parts, 1), ceil_div(view.own(pass).count, tile));
   view.parts = static_cast<int>(parts);
 
-  Arena arena(like);
   if (with_sums) {
     const int64_t size = parts * view.heads * view.sums.size;
     launch.zero(view.sums.data = arena.allocate<A>(size), size * sizeof(A));
@@ -133,6 +137,9 @@ void run_pass(const Launcher& launch, const Params& params, WindowView<T> view) 
     view.served_values = tuned.values;
     view.claims += view.heads;
   }
+  if (teams.copies)
+    launch(copy_tables_kernel<T>, view.heads * ceil_div(teams.table, kTeamThreads), kTeamThreads, 0,
+           view, teams);
   launch(general, parts * per_part, kTeamThreads, shared_bytes, view, teams);
   launch(add_parts_kernel<T>, view.sums.size / kWarp * view.heads, {kWarp, kSummedTogether}, 0,
          view, TableGrads<T>(params.dterms));

@@ -15,16 +15,7 @@ __global__ void summarise_kernel(const __grid_constant__ PlainCall<T> call, int 
   const int lane = threadIdx.x & (lanes - 1), position = own / view.heads,
             head = own - int64_t{position} * view.heads;
   const int point = view.of_queries.members[position].point;
-  const Stats<float> stats = view.queries.stats[view.row_of(point, head)];
-  float delta = 0;
-  for (int channel = lane * V; channel < view.channels; channel += lanes * V) {
-    const auto of = [&](Rows<T> x) {
-      return widen(load<V>(x[point] + head * view.channels + channel));
-    };
-    const auto& [q, dout, out, rest, all_stats] = view.queries;
-    delta = add_dot(delta, of(dout), kHasRest<T> ? of(out) + of(rest) : of(out));
-  }
-  Summary<float> summary{stats[0], normaliser(stats[1]), -reduce_lanes(delta, 1, lanes, Plus{})};
+  Summary<float> summary = view.template summarise<V>(point, head, lane, lanes);
   summary.lse = lse_of<T>(summary);
   if (team >= rows) return;
   const int64_t row = add_product(position, head, view.of_queries.count);
@@ -63,18 +54,30 @@ auto dispatch_plain(int channels, F f) {
 }
 
 template <int kChannels, Pass pass, bool kAddsDq = false, typename T>
-void launch_plain(const Launcher& launch, const PlainCall<T>& call) {
-  const auto launch_as = [&]<bool kIsTuring>() {
-    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, kIsTuring>;
+void launch_plain(const Launcher& launch, PlainCall<T> call) {
+  const auto launch_as = [&]<Form form>() {
+    using Kernel = PlainSweep<T, kChannels, pass, kAddsDq, form>;
     constexpr size_t kBytes = sizeof(typename Kernel::Shared);
-    static_assert(kBytes <= (kIsTuring && sizeof(T) == 2 ? 64 : 99) << 10);
-    const int64_t tiles = ceil_div(call.view.own(pass).count, Kernel::kTile);
-    launch(window_plain_kernel<T, kChannels, pass, kAddsDq>,
-           tiles * call.view.heads * Kernel::kSlices, Kernel::kThreads, kBytes, call);
+    static_assert(kBytes <= (Kernel::kIsFed                           ? 227
+                             : form == Form::turing && sizeof(T) == 2 ? 64
+                                                                      : 99)
+                                << 10);
+    // The large tiles of feeders are halved while processors would stay idle.
+    const unsigned most = Kernel::kIsFed ? launch.attribute(cudaDevAttrMultiProcessorCount) : ~0u;
+    const int64_t count = call.view.own(pass).count, ways = call.view.heads * Kernel::kShape.slices;
+    for (call.tile = Kernel::kShape.tile();; call.tile /= 2) {
+      call.items = ceil_div(count, call.tile) * ways;
+      if (!Kernel::kIsFed || call.tile <= 128 || call.items > most / 2) break;
+    }
+    launch(window_plain_kernel<T, kChannels, pass, kAddsDq, Kernel::kIsFed>,
+           std::min(call.items, most), Kernel::kShape.threads(), kBytes, call);
   };
   note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
-  launch.architecture() < 80 ? launch_as.template operator()<true>()
-                             : launch_as.template operator()<false>();
+  if (launch.architecture() < 80) return launch_as.template operator()<Form::turing>();
+  constexpr int kFedTile = plain_shape<T>(kChannels, pass, kAddsDq, Form::fed).tile();
+  launch.has_warpgroups() && 2 * call.view.mean_size() >= 3 * kFedTile
+      ? launch_as.template operator()<Form::fed>()
+      : launch_as.template operator()<Form::usual>();
 }
 
 template <typename T>
@@ -87,7 +90,8 @@ void summarise(const Launcher& launch, const PlainCall<T>& call) {
 
 template <typename T>
 void run_plain(const Launcher& launch, Arena& arena, const WindowView<T>& view, bool adds_dq) {
-  PlainCall<T> call{view, {}, view.template has_packs<kLoadWidth<T>>()};
+  PlainCall<T> call{
+      view, {.count = view.of_queries.count}, view.template has_packs<kLoadWidth<T>>()};
   dispatch_plain<T>(view.channels, [&]<int kChannels>() {
     if (!view.summaries) return launch_plain<kChannels, Pass::forward>(launch, call);
     if constexpr (sizeof(T) == 2 && kChannels <= kMostOnePassChannels) {

@@ -1,76 +1,11 @@
-// How the plain kernel holds its operands: as fragments, and as chunks of rows in shared memory.
-//
-// float32 is split into three parts of bfloat16, whose six largest products are as exact.
+// How the plain kernel gathers chunks of rows into shared memory, and multiplies by them.
 #pragma once
 
 #include "attention/window/cuda/sweep.cuh"
 #include "primitives/cuda/copies.cuh"
-#include "primitives/cuda/fragments.cuh"
-#include "primitives/cuda/warpgroup.cuh"
+#include "primitives/cuda/parts.cuh"
 
 namespace pointattn::attention::window {
-
-template <typename T>
-using PartType = std::conditional_t<sizeof(T) == 2, T, BFloat16>;
-
-template <typename T>
-constexpr int kParts = sizeof(T) == 2 ? 1 : 3;
-
-// A fragment of T, the largest part first.
-template <typename T, typename F = Fragment>
-struct Parts {
-  F of[kParts<T>];
-
-  __device__ __forceinline__ void set(int word, float low, float high) {
-#pragma unroll
-    for (F& part : of) {
-      part[word] = rounded<PartType<T>>(low, high);
-      const Pack<float, 2> taken = widen(same_bits<Pack<PartType<T>, 2>>(part[word]));
-      low -= taken[0], high -= taken[1];
-    }
-  }
-
-  __device__ __forceinline__ void set(int word, const Pack<T, 2>& pair) {
-    if constexpr (kParts<T> == 1) {
-      of[0][word] = same_bits<uint32_t>(pair);
-    } else {
-      set(word, pair[0], pair[1]);
-    }
-  }
-
-  __device__ __forceinline__ void set(const Accumulator& x) {
-#pragma unroll
-    for (int w = 0; w < 4; ++w) set(w, x[2 * w], x[2 * w + 1]);
-  }
-};
-
-// c += a b^T. The tensor cores round towards zero, so float32's long sums are taken outside them.
-template <typename T>
-__device__ __forceinline__ void multiply(Accumulator& c, const Parts<T>& a,
-                                         const Parts<T, FragmentB>& b) {
-  if constexpr (kParts<T> == 1) {
-    multiply<T>(c, a.of[0], b.of[0]);
-  } else {
-    Accumulator product;
-#pragma unroll
-    for (int order = kParts<T> - 1; order >= 0; --order) {
-#pragma unroll
-      for (int i = 0; i <= order; ++i) multiply<PartType<T>>(product, a.of[i], b.of[order - i]);
-    }
-    c.add(product, 1, 1);
-  }
-}
-
-// Adds the sum of each row to both of its first two elements.
-template <typename T>
-__device__ __forceinline__ void add_row_sums(Accumulator& c, const Parts<T>& a) {
-  Accumulator sums;
-#pragma unroll
-  for (int i = kParts<T> - 1; i >= 0; --i) {
-    multiply_half<PartType<T>>(kParts<T> == 1 ? c : sums, a.of[i], ones<PartType<T>>(), 0);
-  }
-  if (kParts<T> > 1) c.add(sums, 1, 1);
-}
 
 // Rows of one head of a tensor. The channels that it lacks must have been cleared.
 template <typename T, int kRows, int kChannels>
@@ -80,12 +15,6 @@ struct Chunk {
   using Part = Matrix<PartType<T>, kRows, std::bit_ceil<unsigned>(kChannels), kIsSwizzled>;
 
   Part parts[kParts<T>];
-
-  // The factor that begins here, for Hopper's products.
-  __device__ __forceinline__ uint64_t describe(int row, int channel) const {
-    const uint64_t start = Swizzled<8>::describe(reinterpret_cast<const uint4*>(parts), kRows * 8);
-    return start >> 32 << 32 | uint32_t(start) + row * 8 + Part::place(0, channel) / 8;
-  }
 
   // Its rows are the columns of the product, or with kSumsOverRows its channels are.
   template <bool kSumsOverRows>
@@ -117,27 +46,91 @@ struct Chunk {
   }
 };
 
-// The block starts to gather a head of these points. A few lanes share a row, V channels at a time.
-template <int V, int kThreads, typename T, int kRows, int kChannels>
-__device__ __forceinline__ void gather_chunk(Chunk<T, kRows, kChannels>& chunk, Rows<T> rows,
-                                             const int (&points)[kRows], int head, int channels) {
-  constexpr int kLanes = std::min(std::bit_ceil<unsigned>(kChannels) / kLoadWidth<T>, 8u),
-                kRowsAtOnce = kThreads / kLanes;
-  using Part = typename Chunk<T, kRows, kChannels>::Part;
-  const int row = threadIdx.x / kLanes, channel = threadIdx.x % kLanes * V;
-  const auto start = reinterpret_cast<uint64_t>(rows.data + uint32_t(head * channels + channel));
-  int own[ceil_div(kRows, kRowsAtOnce)];
+// kThreads threads gather a chunk. A few lanes share a row, and take it in turns with others.
+template <typename T, int kRows, int kChannels, int kThreads>
+struct Gatherer {
+  static constexpr int kLanes = std::min(std::bit_ceil<unsigned>(kChannels) / kLoadWidth<T>, 8u);
+  static constexpr int kTeams = std::min(kThreads / kLanes, kRows), kTurns = kRows / kTeams;
+  using Others = Chunk<T, kRows, kChannels>;
+  using List = Pack<int, kTurns>[kTeams];  // of the rows' points
+
+  static_assert(kRows <= kThreads);
+
+  // The first threads each list a row.
+  __device__ __forceinline__ static int& entry(List& list) {
+    return list[threadIdx.x % kTeams][threadIdx.x % kThreads / kTeams];
+  }
+
+  // Starts to copy a head of two tensors, V channels at a time.
+  template <int V>
+  __device__ __forceinline__ static void gather(Others (&chunks)[2], const Rows<T> (&rows)[2],
+                                                const List& list, int head, int channels) {
+    const unsigned team = threadIdx.x % kThreads / kLanes, channel = threadIdx.x % kLanes * V;
+    if (team >= kTeams) return;
+    const Pack<int, kTurns> points = list[team];
 #pragma unroll
-  for (int r = 0; r < kRows; r += kRowsAtOnce) own[r / kRowsAtOnce] = points[(r + row) % kRows];
+    for (int t = 0; t < 2; ++t) {
 #pragma unroll
-  for (int r = 0; r < kRows; r += kRowsAtOnce) {
-    if (kRows % kRowsAtOnce && r + row >= kRows) continue;
-    const uint64_t source = add_product(start, own[r / kRowsAtOnce], rows.stride * sizeof(T));
+      for (int c = 0; c < kChannels; c += kLanes * V) {
+        if (c + channel >= channels) break;
+        const int target = Others::Part::place(team, channel + c % 64);
 #pragma unroll
-    for (int c = 0; c < kChannels; c += kLanes * V) {
-      const int target = Part::place(row, channel + c % 64) + Part::place(r, c - c % 64);
-      if (c < channels - channel)
-        chunk.template copy<V>(target, reinterpret_cast<const T*>(source) + c);
+        for (int i = 0; i < kTurns; ++i) {
+          chunks[t].template copy<V>(target + Others::Part::place(i * kTeams, c - c % 64),
+                                     row_at(rows[t], points[i], head * channels + channel) + c);
+        }
+      }
+    }
+  }
+};
+
+// sums[f][n] += own[f] . the n-th fragment of others from `row` on
+template <bool kJoins, typename T, int kFragments, int kCount, int kDepth, typename Others>
+__device__ __forceinline__ void dot_others(Accumulator (&sums)[kFragments][kCount],
+                                           const Parts<T> (&own)[kFragments][kDepth],
+                                           const Others& others, int row) {
+  if constexpr (kJoins) {
+#pragma unroll
+    for (int i = 0; i < kDepth * kFragments; ++i) {
+      const int d = i / kFragments, f = i % kFragments;
+      start_product<T, false>(as_floats(sums[f])[0], own[f][d].of[0],
+                              describe(others.parts[0], row, d * kFragment));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kDepth * kCount; ++i) {
+      const int d = i / kCount, n = i % kCount;
+      const auto factor = others.template factor<false>(row + n * kFragment, d * kFragment);
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        if (Others::kEndsInHalf && d + 1 == kDepth) {
+          const Fragment &a = own[f][d].of[0], &b = factor.of[0];
+          for (int w : {0, 2}) mma<PartType<T>>(sums[f][n].values + 2 * w, a[0], a[1], b[w]);
+        } else {
+          multiply(sums[f][n], own[f][d], factor);
+        }
+      }
+    }
+  }
+}
+
+// totals[f] += terms[f] * the fragment of others at `row`, from `first_channel` on
+template <bool kJoins, typename T, int kFragments, int kResults, typename Others>
+__device__ __forceinline__ void weigh(Accumulator (&totals)[kFragments][kResults],
+                                      const Parts<T> (&terms)[kFragments], const Others& others,
+                                      int row, int first_channel) {
+  if constexpr (kJoins) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      start_product<T, true>(as_floats(totals[f])[0], terms[f].of[0],
+                             describe(others.parts[0], row, first_channel));
+    }
+  } else {
+#pragma unroll
+    for (int d = 0; d < kResults; ++d) {
+      const auto factor = others.template factor<true>(row, first_channel + d * kFragment);
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) multiply(totals[f][d], terms[f], factor);
     }
   }
 }

@@ -9,7 +9,7 @@ namespace pointattn::attention::window {
 // The sums of dq, by head and position. A unit holds a lane's four elements of a fragment's row.
 struct DqSums {
   Pack<float, 4>* data = nullptr;
-  int units = 0;  // of a row
+  int units = 0, count = 0;  // of a row, and rows of a head
 
   static int units_for(int channels) {
     return channels / kFragment * 4 + std::min(channels % kFragment / 2, 4);
@@ -24,7 +24,7 @@ template <int kWarps, int kChunk, int kChannels>
 struct DqShares {
   static constexpr int kDepth = ceil_div(kChannels, kFragment);
 
-  Pack<float, 4> of[kWarps][kDepth * kChunk * 4];
+  Pack<float, 4> of[kWarps][2][kDepth * kChunk * 2];  // each lane's halves of each fragment
 
   // For the fragment of queries at `row`. `keys` are the warp's own, transposed.
   template <typename T, int kFragments>
@@ -45,26 +45,29 @@ struct DqShares {
   }
 
   __device__ __forceinline__ void set(int row, int d, const Accumulator& dq) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      of[threadIdx.x / kWarp][(d * kChunk + row + 8 * r) * 4 + threadIdx.x % kWarp] = {
-          dq[2 * r], dq[2 * r + 1], dq[2 * r + 4], dq[2 * r + 5]};
+    for (int h = 0; h < 2; ++h) {
+      of[threadIdx.x / kWarp][h][(d * kChunk + row) * 2 + threadIdx.x % kWarp] = {
+          dq[4 * h], dq[4 * h + 1], dq[4 * h + 2], dq[4 * h + 3]};
     }
   }
 
-  // The whole block adds the queries from position `first` to below `end`, of `count` in a head.
-  __device__ __forceinline__ void add_to(const DqSums& sums, int head, int count, unsigned first,
-                                         unsigned end) const {
-    static_assert(kDepth * kChunk * 4 % (kWarps * kWarp) == 0);
+  // kThreads threads add the first chunk of these queries.
+  template <int kThreads>
+  __device__ __forceinline__ void add_to(const DqSums& sums, int head, Span queries) const {
+    static_assert(kDepth * kChunk * 2 % kThreads == 0);
 #pragma unroll
-    for (int turn = 0; turn < kDepth * kChunk * 4; turn += kWarps * kWarp) {
-      const unsigned i = turn + threadIdx.x, position = first + i / 4 % kChunk;
-      const int unit = i / (4 * kChunk) * 4 + i % 4;
-      if (position >= end || unit >= sums.units) continue;
-      Pack<float, 4> sum = of[0][i];
+    for (int turn = 0; turn < kDepth * kChunk * 2; turn += kThreads) {
+      const unsigned i = turn + threadIdx.x % kThreads, unit = i / (2 * kChunk) * 4 + i % 4;
+      const unsigned first = queries.begin + i / kWarp * kFragment % kChunk + lane_row();
+      if (first >= queries.end || unit >= sums.units) continue;
+      Pack<float, 4> low = of[0][0][i], high = of[0][1][i];
 #pragma unroll
-      for (int w = 1; w < kWarps; ++w) sum = sum + of[w][i];
-      atomic_add(sums.data[add_product(position, head, count) * sums.units + unit].values, sum);
+      for (int w = 1; w < kWarps; ++w) low = low + of[w][0][i], high = high + of[w][1][i];
+      Pack<float, 4>* const row = sums.data + add_product(first, head, sums.count) * sums.units;
+      atomic_add(row[unit].values, Pack<float, 4>{low[0], low[1], high[0], high[1]});
+      if (first + 8 >= queries.end) continue;
+      atomic_add(row[8 * sums.units + unit].values,
+                 Pack<float, 4>{low[2], low[3], high[2], high[3]});
     }
   }
 };

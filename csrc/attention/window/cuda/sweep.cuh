@@ -3,11 +3,14 @@
 // and sweeps over the others of their windows. So every output has one owner.
 //
 // A tuned kernel leaves the rows that it cannot serve to the general kernel, which runs after it.
+// So it does with results that are not finite: on the tensor cores a masked pair multiplies by
+// zero, which would pass inf and NaN on to other windows.
 #pragma once
 
 #include "attention/cuda/view.cuh"
 #include "attention/window/kernels.h"
 #include "core/arena.h"
+#include "primitives/cuda/joined.cuh"
 
 namespace pointattn::attention::window {
 
@@ -52,6 +55,7 @@ struct alignas(16) Member {
   int window = 0;  // complemented if its coordinates leave it to the general kernel
 
   __device__ bool is_left() const { return window < 0; }
+  __device__ Span others() const { return {unsigned(begin), unsigned(end)}; }
 };
 
 // What the kernels with tables need of a position.
@@ -89,6 +93,11 @@ struct Positions {
         ptr(x.ptr.view),
         order(x.order.view),
         coords(x.coords ? x.coords->view : IndexView{}) {}
+
+  // From the first other of one position to the last of another. The whole warp calls this.
+  __device__ __forceinline__ Span others_of(unsigned first, unsigned last) const {
+    return {uniform(members[first].begin), uniform(members[last].end)};
+  }
 };
 
 // How the queries and the keys lie in their windows.
@@ -138,8 +147,7 @@ struct PartSums {
   int64_t size;             // of one part and head; 0 if no table wants a gradient
   int64_t starts[kTables];  // negative for an unwanted table
   int rows, channels;
-  int margin;  // rows before the table's first; these and those after its last stand for clamped
-               // ones
+  int margin;  // rows before the table's first, which like any after its last are clamped ones
 
   __host__ __device__ bool wants(int table) const { return starts[table] >= 0; }
 };
@@ -156,8 +164,9 @@ struct WindowView : View<T>, Layout {
   float* bias_rows = nullptr;
   int tiers = 1, served_values = 0;
   int* most_values = nullptr;  // of any tile
+  long long* worth = nullptr;  // of running the instances at all; negative if they serve few pairs
 
-  // For the kernels with tables: by head, how many tiles have been claimed.
+  // By head, how many tiles have been claimed.
   Claims* claims = nullptr;
   bool is_deterministic = false;  // whether the table gradients must repeat bit for bit
 
@@ -187,6 +196,8 @@ struct WindowView : View<T>, Layout {
     return pass == Pass::keys ? of_queries : of_keys;
   }
 
+  __device__ __forceinline__ bool is_all_left() const { return kind == Kind::none || *worth < 0; }
+
   // The keys of an average window.
   int64_t mean_size() const { return of_keys.count / std::max<int64_t>(of_keys.ptr.size - 1, 1); }
 
@@ -206,6 +217,21 @@ struct WindowView : View<T>, Layout {
 
   __device__ __forceinline__ Summary<A>* summaries_of(int head) const {
     return summaries + int64_t{head} * of_queries.count;
+  }
+
+  // A team of `lanes` threads finds it, V channels at a time.
+  template <int V>
+  __device__ __forceinline__ Summary<A> summarise(int point, int head, int lane, int lanes) const {
+    const auto& x = this->queries;
+    const Stats<A> stats = x.stats[row_of(point, head)];
+    A delta = 0;
+    for (int channel = lane * V; channel < this->channels; channel += lanes * V) {
+      const auto of = [&](Rows<T> rows) {
+        return widen(load<V>(row_at(rows, point, head * this->channels + channel)));
+      };
+      delta = add_dot(delta, of(x.dout), kHasRest<T> ? of(x.out) + of(x.rest) : of(x.out));
+    }
+    return {stats[0], normaliser(stats[1]), -reduce_lanes(delta, 1, lanes, Plus{})};
   }
 
   __device__ __forceinline__ T* result(Pass pass) const {
@@ -293,11 +319,6 @@ struct Traits {
 // `x`, which the compiler must now keep in a register, and cannot work out anew at each use.
 __device__ __forceinline__ uint32_t pinned(uint32_t x) {
   return __shfl_sync(kAllLanes, x, threadIdx.x % kWarp);
-}
-
-// Tells the compiler that all lanes have the same `x`, so that it computes with it once for a warp.
-__device__ __forceinline__ unsigned uniform(unsigned x) {
-  return __shfl_sync(kAllLanes, x, 0);
 }
 
 // What rounding to T takes from `x`.

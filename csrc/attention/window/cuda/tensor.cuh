@@ -5,8 +5,6 @@
 //         different windows, so that small windows share a block.
 // Shared: both sides, and what its Terms need to read the tables. The kernel itself computes plain
 //         attention, and calls them at each stage. A new kind of term is a new such class.
-// A masked pair multiplies by zero, which would pass inf and NaN on to other windows. So a row
-// whose result is not finite is left to the general kernel.
 #pragma once
 
 #include "attention/window/cuda/bias_terms.cuh"
@@ -279,10 +277,11 @@ class TensorSweep {
     if (pass == Pass::queries) rescale(view_.scale, view_.scale);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (windows_[r].end == 0) continue;
-      const RowTarget<T, pass> target{view_, points_[r], head_, 0, Traits::channels(view_)};
+      const bool exists = windows_[r].end > 0;
+      const RowTarget<T, pass> target{view_, points_[r], head_, 0,
+                                      exists ? Traits::channels(view_) : -1};
       const bool is_sound = target.template write<kChannels>(r, result_, dv_, softmax_);
-      if (is_sound && !terms_.has_dropped(r)) continue;
+      if (!exists || (is_sound && !terms_.has_dropped(r))) continue;
       view_.leave(pass, head_, first + warp_row() + lane_row() + 8 * r,
                   terms_.has_dropped(r) ? Left::result_and_sums : Left::result);
     }
@@ -332,6 +331,7 @@ __global__ void __launch_bounds__(Traits::kThreads, Terms<T, Traits, pass>::kBlo
   using Kernel = TensorSweep<T, Traits, pass, Terms>;
   extern __shared__ uint4 shared[];
   if (view.served_values > 0 && *view.most_values <= view.served_values) return;
+  if (Kernel::Terms::kHasValues && view.is_all_left()) return;
   Kernel(view, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
 #endif
 }
