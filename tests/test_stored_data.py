@@ -1,6 +1,7 @@
 """What users stored with each release still opens, and gives the results that it gave then.
 
 Release 0.1.0 wrote its files under PyTorch 2.10, and 0.2.0 under 2.13. They are never made anew.
+Release 0.3.0 keeps the format of 0.2.0, and adds schemas.
 """
 
 import shutil
@@ -14,7 +15,7 @@ from examples.scenes import generate
 from tests.helpers.process import ROOT
 
 FIRST, SECOND = FOLDERS = [ROOT / f"tests/data/release_0_{minor}_0" for minor in (1, 2)]
-SCHEMAS = {x for folder in FOLDERS for x in (folder / "schemas.txt").read_text().splitlines()}
+SCHEMAS = {x for path in FIRST.parent.glob("*/schemas.txt") for x in path.read_text().splitlines()}
 
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda x: x.name)
 
