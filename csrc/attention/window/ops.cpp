@@ -18,7 +18,7 @@ struct GivenKeys {
   const Optional &ptr, &order, &coords, &start;
 };
 
-// Coordinates may hold any value, so only their type and shape are checked.
+// Coordinates may hold any value, so only their type and shape are checked. Kernels read words.
 std::optional<Index> checked_coords(const Checks& check, const GivenPartition& given,
                                     const Params& x) {
   using enum ScalarType;
@@ -37,7 +37,7 @@ std::optional<Index> checked_coords(const Checks& check, const GivenPartition& g
   if (!table) return std::nullopt;
   check.shape(name, *coords, {points, x.axes}, {given.features_name, table});
   if (x.rows == 0 && points > 0) check.fail(table, " must have at least one row, got 0");
-  return Index(dtype == Char || dtype == Short ? cast(*coords, Int) : *coords, 0, 0);
+  return Index(dtype == Int || dtype == Long ? *coords : cast(*coords, Int), 0, 0);
 }
 
 Partition checked_partition(const Checks& check, const GivenPartition& given, const Params& x) {
