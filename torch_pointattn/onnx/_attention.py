@@ -16,6 +16,7 @@ _Optional = Array | None
 def _by_tiles(
     attend: Callable[[Array, Array], Array],
     heads: Array,
+    channels: Array,
     windows: tuple[Array, Array],
     key_windows: tuple[Array, Array],
     key_start: _Optional,
@@ -29,22 +30,23 @@ def _by_tiles(
     count, sizes = order.size(), lengths(ptr)
     occupied = boundaries(sizes > 0)[-1].maximum(1)
     tile = (array(TILE) // heads).maximum(32).minimum(count // occupied).maximum(1)
-    tiles = (sizes + tile - 1) // tile
+    # Windows without keys get no tiles, since empty products crash ONNX Runtime 1.30.
+    has_keys = key_ptr[1:] > key_start
+    tiles = where(has_keys, (sizes + tile - 1) // tile, 0)
     window, place = spread(tiles)
     first = ptr.pick(window) + place * tile
     last = (first + tile).minimum(ptr.pick(window + 1))
-    ranges = first, last, key_start.pick(window), key_ptr.pick(window + 1)
-    # Without points, one empty tile gives the result its shape.
-    begin, end, key_begin, key_end = (x.padded(after=1) for x in ranges)
+    key_begin, key_end = key_start.pick(window), key_ptr.pick(window + 1)
 
     def one_tile(i: Array) -> Sequence[Array]:
-        out = attend(order[begin[i] : end[i]], key_order[key_begin[i] : key_end[i]])
+        out = attend(order[first[i] : last[i]], key_order[key_begin[i] : key_end[i]])
         return [out.padded(after=tile - out.size())]
 
-    (stack,) = loop(window.size().maximum(1), one_tile)
+    (stack,) = loop(window.size(), one_tile)
     own = owners(ptr)
     rows = boundaries(tiles).pick(own) * tile + arange(count) - ptr.pick(own)
-    return stack.reshape(stack.size() * tile, stack.shape[2:])[rows.pick(inverse(order))]
+    results = stack.reshape(window.size() * tile, heads, channels).padded(after=1)
+    return results[where(has_keys.pick(own), rows, -1).pick(inverse(order))]
 
 
 def _scale(scale: float | None, channels: Array, like: Array) -> Any:
@@ -68,7 +70,7 @@ def qkv_attention(
         weights = node("Softmax", q.permute(1, 0, 2) @ k.permute(1, 2, 0))
         return (weights @ v.permute(1, 0, 2)).permute(1, 0, 2)
 
-    out = _by_tiles(attend, array(heads), (ptr, order), (ptr, order), key_start)
+    out = _by_tiles(attend, array(heads), channels, (ptr, order), (ptr, order), key_start)
     return [out.reshape(count, channels * heads)]
 
 
@@ -126,4 +128,4 @@ def window_attention(
             out = out + (sums @ table_v.permute(0, 2, 1, 3)).reduce("Sum", 0)
         return out.permute(1, 0, 2)
 
-    return [_by_tiles(attend, heads, (ptr, order), (key_ptr, key_order), key_start)]
+    return [_by_tiles(attend, heads, v.size(2), (ptr, order), (key_ptr, key_order), key_start)]

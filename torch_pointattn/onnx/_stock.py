@@ -54,6 +54,8 @@ def finish(graph: ir.Graph) -> None:
     """Replace the nodes that ONNX Runtime gets wrong."""
     calls: list[Any] = [*graph.all_nodes()]
     for call in calls:
+        if call.op_type.startswith("Reduce") and len(call.inputs) == 2 and call.inputs[0].shape:
+            _count_axes_from_the_front(call)
         if (form := _repair_of(call)) is not None:
             written: list[ir.Node] = []
             with collecting(written):
@@ -61,6 +63,15 @@ def finish(graph: ir.Graph) -> None:
             ir.convenience.replace_nodes_and_values(
                 call.graph, call, [call], written, call.outputs, [result]
             )
+
+
+def _count_axes_from_the_front(call: Any) -> None:
+    """Some releases of ONNX Runtime, such as 1.30, pass over a negative axis of an empty tensor."""
+    written: list[ir.Node] = []
+    with collecting(written):
+        axes = node("Mod", Array(call.inputs[1]), array(len(call.inputs[0].shape)), dtype=INT64)
+    call.prepend(written)
+    call.replace_input_with(1, axes.value)
 
 
 def _repair_of(call: ir.Node) -> Callable[..., Array] | None:
