@@ -45,8 +45,10 @@ def _by_tiles(
     (stack,) = loop(window.size(), one_tile)
     own = owners(ptr)
     rows = boundaries(tiles).pick(own) * tile + arange(count) - ptr.pick(own)
-    results = stack.reshape(window.size() * tile, heads, channels).padded(after=1)
-    return results[where(has_keys.pick(own), rows, -1).pick(inverse(order))]
+    results = stack.reshape(window.size() * tile, heads, channels)
+    if key_windows[0] is not windows[0]:  # Only then can a query lack keys.
+        results, rows = results.padded(after=1), where(has_keys.pick(own), rows, -1)
+    return results[rows.pick(inverse(order))]
 
 
 def _scale(scale: float | None, channels: Array, like: Array) -> Any:
