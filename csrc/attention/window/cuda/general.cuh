@@ -4,10 +4,9 @@
 // Team:   one own position; it takes the others one by one. Where few rows are left, the teams of
 //         a warp share one.
 // Thread: a pack of channels in each slice. The first lanes of a team also take an axis each.
-// Shared: the head's vector tables, or else those are in `copies`. For table gradients, each team's
-// histograms
-//         over the table rows, of logit gradients and of weights; their product with the own
-//         vectors is added to the part's sums after each tile. Large histograms lie in `spill`,
+// Shared: the head's vector tables, unless they are in `copies`. For table gradients, each team's
+//         histograms over the table rows, of logit gradients and of weights; their product with the
+//         own vectors is added to the part's sums after each tile. Large histograms lie in `spill`,
 //         or else each pair adds to the sums itself, which small windows make cheaper.
 #pragma once
 
