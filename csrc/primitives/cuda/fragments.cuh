@@ -85,6 +85,28 @@ __device__ __forceinline__ Pack<T, 2> rounded_pair(const Pack<float, 2>& x) {
   }
 }
 
+// The warp stores the first `count` columns, an even number, of rows of a fragment. `own` are the
+// lane's elements of its row. If four can be stored at once, neighbouring lanes swap two, so that
+// whole sectors reach L2.
+template <typename T>
+__device__ __forceinline__ void store_row(T* row, const Pack<float, 4>& own, int count,
+                                          bool has_fours) {
+  using Two = std::conditional_t<sizeof(T) == 2, uint32_t, uint64_t>;
+  using Four = Word<4 * sizeof(T)>;
+  const Two low = same_bits<Two>(rounded_pair<T>({own[0], own[1]}));
+  const Two high = same_bits<Two>(rounded_pair<T>({own[2], own[3]}));
+  if (has_fours) {
+    const bool is_odd = threadIdx.x % 2;
+    const Two got = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+    const Pack<Two, 2> four{is_odd ? got : low, is_odd ? high : got};
+    const int column = lane_column() + 6 * is_odd;
+    if (column < count) *reinterpret_cast<Four*>(row + column) = same_bits<Four>(four);
+  } else {
+    if (lane_column() < count) *reinterpret_cast<Two*>(row + lane_column()) = low;
+    if (lane_column() + 8 < count) *reinterpret_cast<Two*>(row + lane_column() + 8) = high;
+  }
+}
+
 // Transposes the 8 x 8 quarter of which each lane holds one word.
 __device__ __forceinline__ uint32_t transposed(uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));

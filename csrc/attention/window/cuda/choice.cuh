@@ -47,6 +47,14 @@ bool takes_one_pass(const WindowView<T>& view) {
          may_choose("window.plain.one_pass");
 }
 
+// Feeders pay if both sides of an average window hold one and a half of their large tiles.
+template <typename T>
+bool takes_feeders(const Launcher& launch, const WindowView<T>& view, int tile) {
+  const int64_t count = std::min(view.of_queries.count, view.of_keys.count);
+  return launch.has_warpgroups() && 2 * count >= 3 * tile * (view.of_keys.ptr.size - 1) &&
+         may_choose("window.plain.fed");
+}
+
 // Whether a call with tables has instances for its very shape.
 template <typename T>
 bool takes_cubic(const WindowView<T>& view) {

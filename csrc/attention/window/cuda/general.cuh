@@ -79,9 +79,8 @@ class GeneralSweep {
         head_(blockIdx.x / teams.slices % view.heads),
         part_(blockIdx.x / teams.slices / view.heads),
         column_((slice_ * teams.lanes + lane_) * V),
-        sharers_(!view.is_all_left() && *view.left_count <= kFewRows * view.parts
-                     ? kWarp / teams.lanes
-                     : 1),
+        sharers_(!is_all_left_ && *view.left_count <= kFewRows * view.parts ? kWarp / teams.lanes
+                                                                            : 1),
         shared_(shared),
         tables_(teams.copies ? teams.copies + head_ * kVectorTables * teams.table : shared),
         bins_(teams.spill ? teams.spill + blockIdx.x * teams.bins()
@@ -135,7 +134,7 @@ class GeneralSweep {
 
   __device__ __forceinline__ Left left_of(int64_t position) const {
     if (position >= own().count) return Left::nothing;
-    if (view_.is_all_left() || own().members[position].is_left()) return Left::result_and_sums;
+    if (is_all_left_ || own().members[position].is_left()) return Left::result_and_sums;
     return own().left[int64_t{head_} * own().count + position];
   }
 
@@ -330,7 +329,7 @@ class GeneralSweep {
   }
 
   __device__ __forceinline__ Summary<A> summarise() const {
-    const bool is_redone = left_ != Left::nothing && !own_.is_left() && !view_.is_all_left();
+    const bool is_redone = left_ != Left::nothing && !own_.is_left() && !is_all_left_;
     if (sizeof(T) == 2 && view_.kind == Kind::tables && __any_sync(kAllLanes, is_redone)) {
       // The forward pass may have run on the tensor cores, whose logits differ by their rounding.
       const Softmax<A> softmax = average([](const Pair& pair) { return Vector{pair.weight_grad}; });
@@ -422,6 +421,7 @@ class GeneralSweep {
   const WindowView<T>& view_;
   const Teams<A>& teams_;
   const int lane_, team_, slice_, head_, part_, column_;
+  const bool is_all_left_ = view_.is_all_left();
   const int sharers_;  // the teams that take one row
   A *const shared_, *const tables_, *const bins_;
   A* const sums_ = view_.sums_of(part_, head_);

@@ -189,7 +189,8 @@ void list_members(const Launcher& launch, Arena& arena, bool is_cross, WindowVie
          view.axes, int(sides.size()));
   if constexpr (sizeof(T) == 2) {
     if (!has_values) return;
-    const CutShape shape{tuned_channels(view.channels), table_axes(view.axes)};
+    const CutShape shape{tuned_channels(view.channels),
+                         view.axes > kTunedAxes ? kMostTableAxes : kTunedAxes};
     const int64_t words = view.tiers * shape.words(view.heads);
     view.fragments = arena.allocate<uint4>(words / 4);
     view.bias_rows =

@@ -1,8 +1,8 @@
 // Launches the plain kernel, and those before and after its backward pass.
 #pragma once
 
+#include "attention/window/cuda/choice.cuh"
 #include "attention/window/cuda/plain_sweep.cuh"
-#include "core/choices.h"
 
 namespace pointattn::attention::window {
 
@@ -69,15 +69,15 @@ void launch_plain(const Launcher& launch, PlainCall<T> call) {
       call.items = ceil_div(count, call.tile) * ways;
       if (!Kernel::kIsFed || call.tile <= 128 || call.items > most / 2) break;
     }
+    if (Kernel::kIsFed) note_choice("window.plain.fed");
     launch(window_plain_kernel<T, kChannels, pass, kAddsDq, Kernel::kIsFed>,
            std::min(call.items, most), Kernel::kShape.threads(), kBytes, call);
   };
   note_choice(kAddsDq ? "window.plain.one_pass" : "window.plain");
   if (launch.architecture() < 80) return launch_as.template operator()<Form::turing>();
   constexpr int kFedTile = plain_shape<T>(kChannels, pass, kAddsDq, Form::fed).tile();
-  launch.has_warpgroups() && 2 * call.view.mean_size() >= 3 * kFedTile
-      ? launch_as.template operator()<Form::fed>()
-      : launch_as.template operator()<Form::usual>();
+  takes_feeders(launch, call.view, kFedTile) ? launch_as.template operator()<Form::fed>()
+                                             : launch_as.template operator()<Form::usual>();
 }
 
 template <typename T>

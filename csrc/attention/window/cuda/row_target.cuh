@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/window/cuda/softmax.cuh"
-#include "primitives/cuda/parts.cuh"
 
 namespace pointattn::attention::window {
 

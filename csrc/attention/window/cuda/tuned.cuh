@@ -23,10 +23,6 @@ using FineCubic = Traits<16, 3, kAllVectorTables, 2>;
 
 constexpr int kMostLookupChannels = 64;
 
-inline int table_axes(int axes) {
-  return axes > kTunedAxes ? kMostTableAxes : kTunedAxes;
-}
-
 template <int kMost = 128, typename F>
 auto dispatch_channels(int channels, F f) {
   if (channels <= 16) return f.template operator()<16>();
