@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from torch_pointattn import _libraries
 
 # A kernel whose name continues another's is a special case of it. The last kernel of each operator
-# serves every call.
+# serves every call. A launch with feeders is named twice, with and without them.
 KERNELS = {
     "neighbor_attention": ("graph.plain", "graph.staged.cubic", "graph.staged", "graph.cached"),
     "window_attention": (
-        *("window.plain.one_pass", "window.plain"),
+        *("window.plain.one_pass", "window.plain.fed", "window.plain"),
         *("window.bias", "window.tables.cubic", "window.tables"),
         *("window.lookup.cubic", "window.lookup", "window.general"),
     ),

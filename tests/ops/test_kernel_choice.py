@@ -36,6 +36,8 @@ CHOICES = [
     ("cubic", float32, "window.lookup.cubic", "window.lookup", "window.general"),
     ("large_plain_16", float16, "window.plain.one_pass", "window.plain", "window.general"),
     ("packed_patches", bfloat16, "window.plain.one_pass", "window.plain", "window.general"),
+    ("fed_plain_16", float16, "window.plain.one_pass", "window.plain.fed", "window.plain"),
+    *((f"fed_plain_{x}", bfloat16, "window.plain.fed", "window.plain") for x in (64, 128)),
     ("wide_plain", bfloat16, "window.plain"),
     ("cubic_long", bfloat16, "window.tables.cubic", "window.tables"),
     *((name, bfloat16, "window.tables") for name in ("clamped", "six_axes", "tables_96")),
@@ -70,7 +72,7 @@ def test_first_choice(name, dtype, kernel, cuda):
     seen = run(name, dtype, kernel, cuda, None)
     assert kernel in seen
     assert len(seen) > 1
-    assert all(kernel.startswith(other) for other in seen)
+    assert all(kernel.startswith(other.removesuffix(".fed")) for other in seen)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,10 @@ def test_forced(name, dtype, kernel, cuda):
     allowed = {kernel, "graph.cached", "window.general"} if _libraries.VARIANT else {kernel}
     seen = set(run(name, dtype, kernel, cuda, kernel))
     assert seen
-    assert seen <= allowed or torch.cuda.get_device_capability()[0] != 9
+    assert (
+        seen <= allowed | {kernel.removesuffix(".fed")}
+        or torch.cuda.get_device_capability()[0] != 9
+    )
 
 
 @pytest.mark.parametrize(
