@@ -356,6 +356,13 @@ SAMPLES["interpolate", "expanded_row"] = Sample(
 )
 # With equal rows in a weight, a LayerNorm after it would see nothing but rounding.
 SAMPLES["linear_norm", "expanded_row"] = Sample("linear_norm", Sizes(norm="none"), expanded_row)
+# The gradient of one before it would be a single sum, whose terms cancel to their rounding.
+SAMPLES["feed_forward", "expanded_row"] = Sample("feed_forward", Sizes(norm="none"), expanded_row)
+SAMPLES["feed_forward", "expanded_but_weights"] = Sample(
+    "feed_forward",
+    Sizes(),
+    lambda x: expanded_row(x) if x.shape[0] == Sizes.queries or x.dim() == 1 else x,
+)
 SAMPLES |= {
     (operator, f"{reduce}_{name}"): replace(sample, sizes=replace(sample.sizes, reduce=reduce))
     for (operator, name), sample in SAMPLES.items()
