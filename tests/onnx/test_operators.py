@@ -155,6 +155,15 @@ def test_sums_lose_nothing_on_several_threads(tmp_path):
     assert_like_eager(exported(module, tmp_path / "a.onnx", *args), module, *args)
 
 
+def test_sorting_within_rows_when_there_are_none(tmp_path):
+    def sorting(feat, xyz, ptr, voxels):
+        return [[*x] for x in (feat.topk(2), feat.T.topk(3, 0, largest=False), xyz.sort())]
+
+    run = exported(Function(sorting), tmp_path / "a.onnx", *voxel_batch(9))
+    for count in (0, 1, 40):
+        assert_like_eager(run, Function(sorting), *voxel_batch(count))
+
+
 class Structures(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,6 +14,7 @@ from torch_pointattn.onnx._arrays import (
     collecting,
     full,
     node,
+    nodes,
     required,
     where,
 )
@@ -59,9 +60,10 @@ def finish(graph: ir.Graph) -> None:
         if (form := _repair_of(call)) is not None:
             written: list[ir.Node] = []
             with collecting(written):
-                result = form(call, *map(Array, call.inputs)).value
+                results = form(call, *map(Array, call.inputs))
+            values = [x.value for x in ([results] if isinstance(results, Array) else results)]
             ir.convenience.replace_nodes_and_values(
-                call.graph, call, [call], written, call.outputs, [result]
+                call.graph, call, [call], written, call.outputs, values
             )
 
 
@@ -74,11 +76,21 @@ def _count_axes_from_the_front(call: Any) -> None:
     call.replace_input_with(1, axes.value)
 
 
-def _repair_of(call: ir.Node) -> Callable[..., Array] | None:
+def _repair_of(call: ir.Node) -> Callable[..., Array | list[Array]] | None:
+    if call.op_type == "TopK":
+        return _top_k
     if call.op_type == "ScatterND" and call.attributes.get_string("reduction", "none") != "none":
         return _scatter_elements
     is_wide = any(x is not None and x.dtype == INT64 for x in (*call.inputs[:1], *call.outputs))
     return _THROUGH_FLOAT64.get(call.op_type) if is_wide else None
+
+
+def _top_k(call: Any, x: Array, k: Array) -> list[Array]:
+    """ONNX Runtime 1.30 crashes if it is asked for any elements of no rows."""
+    axis, asked = call.attributes.get_int("axis", -1), k.minimum(node("Size", x, dtype=INT64))
+    shape = node("ScatterElements", x.shape, [axis], k)
+    results = nodes("TopK", [x, asked], [x.dtype, INT64], **call.attributes)
+    return [result.reshape(shape) for result in results]
 
 
 def _again(call: Any, first: Array, *others: Array) -> Array:

@@ -74,10 +74,8 @@ def scatter_reduce(
 
 
 def stable_sort(self: Array, stable: bool, dim: int, descending: bool) -> list[Array]:
-    """ONNX Runtime 1.30 crashes if it is asked for any elements of no rows."""
-    inputs = self, vector(self.size(dim).minimum(node("Size", self, dtype=INT64)))
-    results = nodes("TopK", inputs, [self.dtype, INT64], axis=dim, largest=int(descending))
-    return [x.reshape(self.shape) for x in results]
+    inputs = self, vector(self.size(dim))
+    return [*nodes("TopK", inputs, [self.dtype, INT64], axis=dim, largest=int(descending))]
 
 
 _aten = torch.ops.aten
