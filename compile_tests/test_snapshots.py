@@ -29,7 +29,7 @@ _curve_orders(Tensor voxels, Tensor ptr, Tensor depth, int[] curves) -> Tensor
 _cut_patches(Tensor ptr, SymInt size, SymInt count, Tensor? cap=None) -> (Tensor, Tensor)
 _edge_softmax_backward(Tensor grad, Tensor out, Tensor ptr) -> Tensor
 _edge_table_grad(Tensor weight, Tensor x, Tensor index, Tensor rel, SymInt table_rows) -> Tensor
-_feed_forward_backward(Tensor grad, int wanted, Tensor x, Tensor weight, Tensor? bias, Tensor? hidden_weight, Tensor? hidden_bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? skip, Tensor? noise, float drop_rate, str norm, float eps, str activation, ScalarType? dtype) -> Tensor[]
+_feed_forward_backward(Tensor grad, int wanted, Tensor x, Tensor weight, Tensor? bias, Tensor? hidden_weight, Tensor? hidden_bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? skip, Tensor? noise, float drop_rate, str norm, float eps, str activation, str? dtype) -> Tensor[]
 _fold_norm(Tensor weight, Tensor bias, Tensor gain, Tensor shift, Tensor? mean, Tensor? variance, Tensor count, Tensor centre, Tensor squares, float eps) -> (Tensor, Tensor)
 _fold_norm_backward(Tensor grad, Tensor weight, Tensor bias, Tensor gain, Tensor shift, Tensor? mean, Tensor? variance, Tensor count, Tensor centre, Tensor squares, float eps) -> (Tensor, Tensor)
 _grid_bias_backward(Tensor grad, SymInt[] q_shape, SymInt[] k_shape) -> Tensor[]
@@ -41,7 +41,7 @@ _index_mul_backward(Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, T
 _index_mul_double_backward(Tensor grad_grad_x, Tensor grad_grad_y, Tensor grad, Tensor x, Tensor y, Tensor index) -> (Tensor, Tensor, Tensor)
 _index_mul_into(Tensor(a!) out, Tensor x, Tensor y, Tensor index) -> ()
 _level_orders(Tensor voxels, Tensor ptr, Tensor depth, int[] curves, Tensor? choice) -> Tensor
-_linear_norm_backward(Tensor grad, Tensor moments, int wanted, Tensor x, Tensor? weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? residual, Tensor? mean, Tensor? variance, Tensor? noise, Tensor? valid, float drop_rate, str norm, float eps, str activation, bool widened, ScalarType? dtype) -> Tensor[]
+_linear_norm_backward(Tensor grad, Tensor moments, int wanted, Tensor x, Tensor? weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? residual, Tensor? mean, Tensor? variance, Tensor? noise, Tensor? valid, float drop_rate, str norm, float eps, str activation, bool widened, str? dtype) -> Tensor[]
 _neighbor_attention_backward(Tensor grad, Tensor out, Tensor stats, Tensor rest, int[] wanted, Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel, Tensor? table_q, Tensor? table_k, Tensor? table_v, Tensor? table_bias, Tensor? bias, float? scale) -> Tensor[]
 _norm_line(Tensor bias, Tensor gain, Tensor shift, Tensor? mean, Tensor? variance, Tensor count, float eps, Tensor? sums) -> (Tensor, Tensor)
 _norm_line_backward(Tensor grad, bool was_measured, Tensor? total, Tensor bias, Tensor gain, Tensor shift, Tensor moments, float eps) -> (Tensor, Tensor)
@@ -71,7 +71,7 @@ edge_softmax(Tensor logits, Tensor ptr) -> Tensor
 edge_table_aggregate(Tensor weight, Tensor table, Tensor index, Tensor rel, SymInt num_rows) -> Tensor
 edge_table_dot(Tensor x, Tensor table, Tensor index, Tensor rel) -> Tensor
 farthest_point_sample(Tensor xyz, Tensor? ptr=None, float? ratio=None, SymInt? count=None, Tensor? counts=None, Tensor? start=None) -> (Tensor, Tensor)
-feed_forward(Tensor x, Tensor weight, Tensor? bias=None, Tensor? hidden_weight=None, Tensor? hidden_bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? residual=None, Tensor? noise=None, float drop_rate=0., str norm="none", float eps=1.0000000000000001e-05, str activation="none", ScalarType? dtype=None) -> Tensor
+feed_forward(Tensor x, Tensor weight, Tensor? bias=None, Tensor? hidden_weight=None, Tensor? hidden_bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? residual=None, Tensor? noise=None, float drop_rate=0., str norm="none", float eps=1.0000000000000001e-05, str activation="none", str? dtype=None) -> Tensor
 fuse_all_2d(Tensor q, Tensor k, Tensor rh, Tensor rw, Tensor uk, Tensor uh, Tensor uw, Tensor? m, SymInt h_q, SymInt w_q, SymInt h_k, SymInt w_k, SymInt num_heads) -> Tensor
 generative_map(Tensor voxels, int[] kernel_size, int[] stride, Tensor? ptr=None, int[] padding=[0], int[] dilation=[1], SymInt[]? out_shape=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 grid_bias(Tensor logits, Tensor[] rel, SymInt[] q_shape, SymInt[] k_shape, Tensor? mask=None) -> Tensor
@@ -80,7 +80,7 @@ index_mul(Tensor x, Tensor y, Tensor index) -> Tensor
 index_mul_2d(Tensor in1, Tensor in2, Tensor idx1) -> Tensor
 interpolate(Tensor x, Tensor index, Tensor distance) -> (Tensor, Tensor)
 knn(Tensor xyz, SymInt k, Tensor? ptr=None, Tensor? queries=None, Tensor? query_ptr=None, float? radius=None, bool exclude_self=False) -> (Tensor, Tensor)
-linear_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? residual=None, Tensor? mean=None, Tensor? variance=None, Tensor? noise=None, Tensor? valid=None, float drop_rate=0., str norm="layer", float eps=1.0000000000000001e-05, str activation="none", bool widened=False, ScalarType? dtype=None) -> (Tensor, Tensor)
+linear_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? residual=None, Tensor? mean=None, Tensor? variance=None, Tensor? noise=None, Tensor? valid=None, float drop_rate=0., str norm="layer", float eps=1.0000000000000001e-05, str activation="none", bool widened=False, str? dtype=None) -> (Tensor, Tensor)
 neighbor_attention(Tensor q, Tensor k, Tensor v, Tensor ptr, Tensor index, Tensor? rel=None, Tensor? table_q=None, Tensor? table_k=None, Tensor? table_v=None, Tensor? table_bias=None, Tensor? bias=None, float? scale=None, bool with_rest=True) -> (Tensor, Tensor, Tensor)
 pool(Tensor x, Tensor ptr, Tensor index, str reduce) -> (Tensor, Tensor)
 ptr_from_batch(Tensor batch, SymInt num_clouds) -> Tensor

@@ -160,6 +160,15 @@ def test_noise_is_refused_a_gradient(device):
         pa.linear_norm(x, noise=noise, drop_rate=0.5).sum().backward()
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+def test_the_products_take_the_named_type(name, device):
+    x, ops = torch.eye(2, device=device), torch.ops.torch_pointattn
+    for out in (ops.feed_forward(x, x, dtype=name), ops.linear_norm(x, norm="none", dtype=name)[0]):
+        torch.testing.assert_close(out, x.to(getattr(torch, name)))
+    with pytest.raises(RuntimeError, match=r"feed_forward: dtype must be 'float16', .* got 'half'"):
+        ops.feed_forward(x, x, dtype="half")
+
+
 def test_rotation_far_from_the_origin_keeps_offsets(device):
     x, frequencies = torch.randn(2, 1, 12, device=device), torch.tensor([1, 0.1], device=device)
     near = torch.rand(2, 3, dtype=torch.float64, device=device)

@@ -38,6 +38,13 @@ def test_every_public_operator_has_samples_and_a_reference():
     assert set(pa.__all__) - {"Graph", "KernelMap", "Patches", "Windows"} - composed <= public
 
 
+def test_no_schema_has_one_of_pytorchs_enums():
+    """In PyTorch 2.10 and 2.11, a package would pass the operator another member of it."""
+    for name in registered_operators():
+        schema = str(getattr(torch.ops.torch_pointattn, name).default._schema)
+        assert not any(kind in schema for kind in ("ScalarType", "Layout", "MemoryFormat")), name
+
+
 @samples("typical", "transposed", "no_edges", "no_batch", "max_typical")
 def test_opcheck(sample, device):
     torch.library.opcheck(sample.overload, sample.arguments(device, torch.float64))

@@ -32,6 +32,7 @@ from torch_pointattn.nn._norm import (
     track,
 )
 from torch_pointattn.ops._chain import CONV, FEED_FORWARD, LINEAR_NORM, Link, run_chain
+from torch_pointattn.ops._dense import TYPE_NAMES
 from torch_pointattn.ops._kernel_map import tensors_of
 from torch_pointattn.ops._registration import autocast_type
 
@@ -124,6 +125,7 @@ class _Run:
 
     def __init__(self, feat: Tensor, level: Any, kinds: list[str], parts: list[Any]) -> None:
         self.feat, self.level, self.dtype = feat, level, autocast_type(feat)
+        self.type_name = TYPE_NAMES.get(self.dtype)
         self.kinds, self.parts = [*kinds, "end", "end"], parts
         self.links: list[Link] = []
         self.cast: Any = None  # the type that the first link must be given
@@ -183,8 +185,8 @@ class _Run:
             hidden, activation, i = weight_and_bias(parts[i]), kinds[i + 1], i + 2
         linear = weight_and_bias(parts[i])
         i, noise, rate, residual = self._end_of_branch(i + 1)
-        args = *linear, *hidden, *affine, residual, noise, rate, *settings, activation, self.dtype
-        self._add(Link(FEED_FORWARD, args, 0 if residual is None else 7))
+        args = *linear, *hidden, *affine, residual, noise, rate, *settings, activation
+        self._add(Link(FEED_FORWARD, (*args, self.type_name), 0 if residual is None else 7))
         return i
 
     def _linear_norm(self, i: int) -> int:
@@ -218,9 +220,9 @@ class _Run:
         if kinds[i] in _ACTIVATIONS:
             activation, i = kinds[i], i + 1
         tensors = *weights, *affine, residual, *statistics, noise, valid
-        args = *tensors, rate, *settings, activation, widens and self.dtype is not None, self.dtype
-        is_only_added = residual is not None and activation == "none"
-        self._add(Link(LINEAR_NORM, args, 5 if is_only_added else 0, on_results))
+        args = *tensors, rate, *settings, activation, widens and self.dtype is not None
+        added = 5 if residual is not None and activation == "none" else 0
+        self._add(Link(LINEAR_NORM, (*args, self.type_name), added, on_results))
         return i
 
     def _add(self, link: Link) -> None:
@@ -231,7 +233,7 @@ class _Run:
 
 def apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do what ``fuse`` does for a ``Linear`` with these parameters."""
-    args = weight, bias, *[None] * 6, 0.0, "none", 0.0, "none", autocast_type(x)
+    args = weight, bias, *[None] * 6, 0.0, "none", 0.0, "none", TYPE_NAMES.get(autocast_type(x))
     return run_chain(x, [Link(FEED_FORWARD, args)])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from torch_pointattn._torch_internals import is_transformed
 from torch_pointattn._torch_internals.modules import running_statistics
 from torch_pointattn.nn._base import Layer
-from torch_pointattn.ops._dense import linear_norm_op, track_moments
+from torch_pointattn.ops._dense import TYPE_NAMES, linear_norm_op, track_moments
 from torch_pointattn.ops._dense_formulas import moments_of
 
 
@@ -127,7 +127,8 @@ class BatchNorm(nn.BatchNorm1d):
         elif takes_batch_statistics(self):
             given = None, None
         tensors = x, None, None, self.weight, self.bias, None, *given, None, valid
-        out, moments = linear_norm_op(*tensors, 0.0, "batch", self.eps, "none", False, x.dtype)
+        dtype = TYPE_NAMES.get(x.dtype)
+        out, moments = linear_norm_op(*tensors, 0.0, "batch", self.eps, "none", False, dtype)
         if given[0] is None:
             track(self, moments)
         return out

@@ -28,6 +28,11 @@ track_moments = ops._track_moments.default
 _FEED_FORWARD, _LINEAR_NORM = Signature(feed_forward_op), Signature(linear_norm_op)
 _Grads = Sequence[Tensor | None]
 
+# What the operators take as ``dtype``.
+TYPE_NAMES: dict[torch.dtype | None, str] = {
+    getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")
+}
+
 
 def feed_forward(
     x: Tensor,
@@ -235,7 +240,7 @@ def _fake_gradients(wanted: int, *args: Any) -> list[Tensor]:
 def _under_autocast(op: OpOverload, signature: Signature, x: Tensor, *rest: Any) -> Any:
     """The kernels cast as they read, so they only need to learn the type."""
     *args, dtype = signature.complete((x, *rest))
-    dtype = dtype or autocast_type(x)
+    dtype = TYPE_NAMES.get(autocast_type(x)) if dtype is None else dtype
     with without_autocast():
         return op(*args, dtype)
 

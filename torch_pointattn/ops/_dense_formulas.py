@@ -8,11 +8,9 @@ _ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu, "gelu": functional.gelu
 _Optional = Tensor | None
 
 
-def result_type(
-    x: Tensor, residual: _Optional, widened: bool, dtype: torch.dtype | None
-) -> torch.dtype:
+def result_type(x: Tensor, residual: _Optional, widened: bool, name: str | None) -> torch.dtype:
     """Return the type of the products, unless a wider one is asked for or added."""
-    dtype = dtype or x.dtype
+    dtype = x.dtype if name is None else getattr(torch, name)
     is_wide = widened or (residual is not None and residual.dtype != dtype)
     return torch.promote_types(dtype, torch.float32) if is_wide else dtype
 
@@ -65,7 +63,7 @@ def feed_forward(
     norm: str = "none",
     eps: float = 1e-5,
     activation: str = "none",
-    dtype: torch.dtype | None = None,
+    dtype: str | None = None,
 ) -> Tensor:
     """The operator of this name."""
     h = x.to(result_type(x, None, True, dtype))
@@ -92,7 +90,7 @@ def linear_norm(
     eps: float = 1e-5,
     activation: str = "none",
     widened: bool = False,
-    dtype: torch.dtype | None = None,
+    dtype: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The operator of this name."""
     h = _linear(x.to(result_type(x, None, True, dtype)), weight, bias)

@@ -10,7 +10,8 @@
 namespace pointattn::block::dense {
 namespace {
 
-using Type = std::optional<ScalarType>;
+// By its name. In PyTorch 2.10 and 2.11, AOTInductor hands an operator the wrong ScalarType.
+using Type = std::optional<Text>;
 
 // The checks of a call that computes in one type, and sums in the one that goes with it.
 class Operands {
@@ -18,16 +19,12 @@ class Operands {
   const Checks check;
   const ScalarType dtype, sum_type;
 
-  Operands(const char* op, const Tensor& x, Type given)
+  Operands(const char* op, const Tensor& x, const Type& given)
       : check(op, "x", x),
-        dtype(given.value_or(x.scalar_type())),
+        dtype(given ? named_type(*given) : x.scalar_type()),
         sum_type(dtype == ScalarType::Double ? dtype : ScalarType::Float),
         casts_(given.has_value()) {
-    using enum ScalarType;
     if (x.dim() > 0) check.count("the rows of x", x.size(0));
-    if (given && dtype != Half && dtype != BFloat16 && dtype != Float && dtype != Double) {
-      check.fail("dtype must be floating, got ", describe(dtype));
-    }
   }
 
   // Returns it with contiguous rows, in one of the two types.
@@ -85,6 +82,14 @@ class Operands {
   }
 
  private:
+  ScalarType named_type(const Text& name) const {
+    using enum ScalarType;
+    for (const ScalarType type : {Half, Float, Double, BFloat16}) {
+      if (name == describe(type)) return type;
+    }
+    check.fail("dtype must be 'float16', 'bfloat16', 'float32' or 'float64', got '", name, "'");
+  }
+
   bool casts_;
 };
 
@@ -164,7 +169,7 @@ Tensor feed_forward(const Tensor& x, const Tensor& weight, const Optional& bias,
                     const Optional& hidden_weight, const Optional& hidden_bias,
                     const Optional& norm_weight, const Optional& norm_bias,
                     const Optional& residual, const Optional& noise, double drop_rate,
-                    const Text& norm, double eps, const Text& activation, Type dtype) {
+                    const Text& norm, double eps, const Text& activation, const Type& dtype) {
   const Operands operands("feed_forward", x, dtype);
   const FeedForward call =
       checked_feed_forward(operands, x, weight, bias, hidden_weight, hidden_bias, norm_weight,
@@ -182,7 +187,7 @@ std::vector<Tensor> feed_forward_backward(const Tensor& grad, int64_t wanted, co
                                           const Optional& hidden_bias, const Optional& norm_weight,
                                           const Optional& norm_bias, const Optional& skip,
                                           const Optional& noise, double drop_rate, const Text& norm,
-                                          double eps, const Text& activation, Type dtype) {
+                                          double eps, const Text& activation, const Type& dtype) {
   const Operands operands("_feed_forward_backward", x, dtype);
   const FeedForward call =
       checked_feed_forward(operands, x, weight, bias, hidden_weight, hidden_bias, norm_weight,
@@ -247,7 +252,7 @@ std::tuple<Tensor, Tensor> linear_norm(const Tensor& x, const Optional& weight,
                                        const Optional& mean, const Optional& variance,
                                        const Optional& noise, const Optional& valid,
                                        double drop_rate, const Text& norm, double eps,
-                                       const Text& activation, bool widened, Type dtype) {
+                                       const Text& activation, bool widened, const Type& dtype) {
   const Operands operands("linear_norm", x, dtype);
   LinearNorm call =
       checked_linear_norm(operands, x, weight, bias, norm_weight, norm_bias, residual, mean,
@@ -269,7 +274,7 @@ std::vector<Tensor> linear_norm_backward(const Tensor& grad, const Tensor& momen
                                          const Optional& mean, const Optional& variance,
                                          const Optional& noise, const Optional& valid,
                                          double drop_rate, const Text& norm, double eps,
-                                         const Text& activation, bool, Type dtype) {
+                                         const Text& activation, bool, const Type& dtype) {
   const Operands operands("_linear_norm_backward", x, dtype);
   LinearNorm call =
       checked_linear_norm(operands, x, weight, bias, norm_weight, norm_bias, residual, mean,
@@ -321,23 +326,23 @@ const Operator kOperators[] = {
     {"feed_forward(Tensor x, Tensor weight, Tensor? bias=None, Tensor? hidden_weight=None,"
      " Tensor? hidden_bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None,"
      " Tensor? residual=None, Tensor? noise=None, float drop_rate=0., str norm='none',"
-     " float eps=1e-5, str activation='none', ScalarType? dtype=None) -> Tensor",
+     " float eps=1e-5, str activation='none', str? dtype=None) -> Tensor",
      TORCH_BOX(&feed_forward)},
     {"_feed_forward_backward(Tensor grad, int wanted, Tensor x, Tensor weight, Tensor? bias,"
      " Tensor? hidden_weight, Tensor? hidden_bias, Tensor? norm_weight, Tensor? norm_bias,"
      " Tensor? skip, Tensor? noise, float drop_rate, str norm, float eps, str activation,"
-     " ScalarType? dtype) -> Tensor[]",
+     " str? dtype) -> Tensor[]",
      TORCH_BOX(&feed_forward_backward)},
     {"linear_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, Tensor? norm_weight=None,"
      " Tensor? norm_bias=None, Tensor? residual=None, Tensor? mean=None, Tensor? variance=None,"
      " Tensor? noise=None, Tensor? valid=None, float drop_rate=0., str norm='layer',"
-     " float eps=1e-5, str activation='none', bool widened=False, ScalarType? dtype=None)"
+     " float eps=1e-5, str activation='none', bool widened=False, str? dtype=None)"
      " -> (Tensor, Tensor)",
      TORCH_BOX(&linear_norm)},
     {"_linear_norm_backward(Tensor grad, Tensor moments, int wanted, Tensor x, Tensor? weight,"
      " Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, Tensor? residual, Tensor? mean,"
      " Tensor? variance, Tensor? noise, Tensor? valid, float drop_rate, str norm, float eps,"
-     " str activation, bool widened, ScalarType? dtype) -> Tensor[]",
+     " str activation, bool widened, str? dtype) -> Tensor[]",
      TORCH_BOX(&linear_norm_backward)},
     {"_column_sums(Tensor x, bool widened) -> Tensor", TORCH_BOX(&column_sums)},
     {"_track_moments(Tensor moments, Tensor(a!) running_mean, Tensor(b!) running_var,"
