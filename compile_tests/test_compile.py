@@ -125,3 +125,22 @@ def test_fused_attention_under_autocast(operator, device):
     function, args = compiled(eager), sample.arguments(device)
     assert function(*args).dtype == torch.bfloat16
     assert_same_as_eager(function, eager, args, torch.bfloat16)
+
+
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_an_operator_after_many_residuals_is_lowered_without_printing_them(monkeypatch):
+    """PyTorch 2.11 printed each path to it, and never finished with the demo's network."""
+
+    @torch.library.custom_op("test_compile::new_to_inductor", mutates_args=())
+    def new_to_inductor(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    def network(x, weight):
+        for _ in range(40):
+            x = pa.feed_forward(x, weight, residual=x)
+        return new_to_inductor(x)
+
+    new_to_inductor.register_fake(torch.empty_like)
+    monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", lambda _: pytest.fail("printed"))
+    args = torch.randn(5, 4), torch.randn(4, 4) / 40
+    assert torch.equal(compiled(network)(*args), network(*args))

@@ -9,6 +9,27 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
+_PRINTS_ALL_PATHS = torch.__version__ < "2.13"
+
+
+def _lowered_graph() -> Any:
+    """Return the graph that Inductor is lowering, or something without its attributes."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    return state and state.V.graph
+
+
+def _lower_without_printing(graph: Any) -> None:
+    """Keep Inductor from describing the arguments of each operator that is new to it.
+
+    It prints every path that leads to them, even if the log is off. Each residual doubles those.
+    """
+    if hasattr(graph, "call_function") and "call_function" not in vars(graph):
+        from unittest.mock import patch
+
+        brief = patch(
+            "torch._inductor.exc.OperatorIssue.operator_str", staticmethod(lambda op, *_: f"  {op}")
+        )
+        graph.call_function = brief(graph.call_function)
 
 
 def keep_out_of_cuda_graphs(reason: str) -> None:
@@ -17,8 +38,7 @@ def keep_out_of_cuda_graphs(reason: str) -> None:
     With the public ``cudagraph_unsafe`` tag it would record the parts between the waits again for
     every size, and PyTorch 2.11 gives wrong results for a ``cat`` of tensors from several parts.
     """
-    state = sys.modules.get("torch._inductor.virtualized")
-    graph: Any = state and state.V.graph
+    graph = _lowered_graph()
     if getattr(graph, "disable_cudagraphs_reason", True) is None:
         graph.disable_cudagraphs_reason = reason
         graph.codegen = torch._inductor.config.patch("triton.cudagraphs", False)(graph.codegen)
@@ -35,6 +55,8 @@ def watch_tracing(op: OpOverload, library: torch.library.Library) -> None:
         tracer = dynamo and getattr(dynamo.tls, "current_tx", None)
         if tracer and not isinstance(tracer.output.compiler_fn, _CarefulBackend):
             tracer.output.compiler_fn = _CarefulBackend(tracer.output.compiler_fn)
+        if _PRINTS_ALL_PATHS:
+            _lower_without_printing(_lowered_graph())
         return mode.__torch_dispatch__(*call)
 
     torch.library.register_torch_dispatch(op, FakeTensorMode, dispatch, lib=library)
