@@ -159,7 +159,7 @@ class PatchAttention(SerializedAttention):
         return [self.qkv, *rotation, self._attention(patches), self.proj]
 
     def _rotation(self, rope: RotaryPositions, level: VoxelLevel) -> Any:
-        positions = level.voxels if self.rotates_by_voxels else level.xyz
+        positions = level.voxels if self.rotates_by_voxels else level._xyz()
         if self.jitter is not None and self.training:
             positions = self.jitter.apply(positions)
         is_known = is_unedited(rope, (RotaryPositions,))

@@ -93,6 +93,10 @@ class VoxelLevel(NamedTuple):
     @property
     def xyz(self) -> Tensor:
         """``(N, 3)``; the points, or the mean over each voxel's members."""
+        return self._xyz()
+
+    def _xyz(self) -> Tensor:
+        """Dynamo of PyTorch 2.10 does not see that a NamedTuple's property gives a tensor."""
         if len(self.merges) == 0:
             return self.known_xyz
         mean = self.known_xyz.double()
