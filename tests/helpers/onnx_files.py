@@ -6,7 +6,7 @@ import torch
 import torch_pointattn as pa
 from torch_pointattn._torch_internals import tree_leaves
 
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime", "1.30")
 pytest.importorskip("onnxscript")
 
 

@@ -208,6 +208,12 @@ def test_other_branch_and_failed_check_stop_the_run(tmp_path):
         run(feat, xyz / 0, *rest)
 
 
+def half_products(feat, *_):
+    return torch.ops.torch_pointattn.feed_forward(
+        feat, feat[:1].expand(6, 6), residual=feat, dtype="float16"
+    )
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -215,8 +221,9 @@ def test_other_branch_and_failed_check_stop_the_run(tmp_path):
         (lambda _, xyz, *__: pa.farthest_point_sample(xyz, count=2), "for farthest_point_sample"),
         (lambda *x: pa.submanifold_map(x[3], 3), "for result 2 of submanifold_map"),
         (lambda feat, _, ptr, __: pa.pool(feat.half(), ptr, "max"), "pool must have float32"),
+        (half_products, "feed_forward must have float32"),
     ],
-    ids=["knn", "sampling", "map", "half"],
+    ids=["knn", "sampling", "map", "half", "half products"],
 )
 def test_refusal_keeps_the_older_file(function, message, tmp_path):
     (path := tmp_path / "a.onnx").write_text("older")

@@ -4,6 +4,7 @@ A form takes its operator's arguments, with arrays for tensors, and may return i
 It may leave out the last results, which a backward pass needs.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_pointattn._torch_internals import OpOverload, name_of, schema_of
 from torch_pointattn._torch_internals.exporter import nodes_of_translation
 from torch_pointattn.onnx import _attention, _cells, _conv, _curves, _dense, _segments, _stock_forms
 from torch_pointattn.onnx._arrays import FLOAT, Array, collecting, node
+from torch_pointattn.ops._dense import TYPE_NAMES
 from torch_pointattn.ops._registration import Signature
 
 FORMS: dict[str, Callable[..., Any]] = {
@@ -55,8 +57,8 @@ def translations(program: torch.export.ExportedProgram) -> dict[Any, Callable[..
         )
     for call in calls:
         values = [x.meta["val"] for x in (call, *call.all_input_nodes)]
-        types = [getattr(x, "dtype", None) for x in values] + [*call.args, *call.kwargs.values()]
-        if any(x is torch.float16 or x is torch.bfloat16 for x in types):
+        types = [TYPE_NAMES.get(getattr(x, "dtype", None)) for x in values]
+        if any(x in ("float16", "bfloat16") for x in (*types, *call.args, *call.kwargs.values())):
             raise NotImplementedError(
                 f"onnx.export: {call.name} must have float32, got a half type; export "
                 "module.float(), without autocast"
@@ -84,6 +86,8 @@ def _translation(op: OpOverload, form: Callable[..., Any]) -> Callable[..., Any]
             results += [_left_out(f"result {i} of {name}") for i in range(len(results), count)]
         return results[0] if isinstance(found, Array) else results
 
+    # PyTorch 2.10 would find that no call fits those parameters, and take its own translation.
+    translate.__signature__ = inspect.Signature()  # type: ignore[attr-defined]
     return translate
 
 
