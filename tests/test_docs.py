@@ -32,6 +32,8 @@ def blocks(page, language):
 def test_python_runs(page, tmp_path):
     """Each block has a process of its own, and may read the files of those before it."""
     for code in blocks(page, "python"):
+        if "import onnxruntime" in code:
+            pytest.importorskip("onnxruntime", "1.30")
         checked = f"import os; os.chdir({str(tmp_path)!r})\n{code}\n{IS_FINITE}"
         result = run_python("-c", checked, PYTHONPATH=str(ROOT))
         assert result.returncode == 0, result.stderr
