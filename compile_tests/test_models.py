@@ -48,6 +48,7 @@ def test_training_is_one_graph_for_every_size(name, backend, device):
             )
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")  # as Inductor is first imported
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo raises it, and hides it again.
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["PT-v3m3", "StratifiedUNet"])
