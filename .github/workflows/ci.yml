@@ -30,7 +30,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: oldest PyTorch, torch: torch==2.10.0, python: "3.10" }
+          - { name: oldest PyTorch and Python, torch: torch==2.10.0, python: "3.10" }
+          - { name: oldest PyTorch with ONNX Runtime, torch: torch==2.10.0, python: "3.11" }
           - { name: newest PyTorch and clang, torch: torch, python: "3.13", cxx: clang++ }
           - { name: aarch64, torch: torch==2.13.0, python: "3.12", runner: ubuntu-24.04-arm }
     steps:
