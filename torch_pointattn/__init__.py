@@ -30,7 +30,7 @@ from torch_pointattn.ops._voxel_sample import voxel_sample
 from torch_pointattn.ops._window_attention import window_attention
 from torch_pointattn.ops._windows import Patches, Windows
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Graph",
